@@ -1,0 +1,60 @@
+"""Every chapter runs in a process of its own, and the package is what the chapters export."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+TOOLS = Path(sys.executable).parent
+CHAPTERS = sorted([*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[0-9]*/*.ipynb")])
+PARTS = [folder.name.partition("_")[2] for folder in sorted(ROOT.glob("nbs/[0-9]*"))]
+
+
+def code_of(chapter):
+    cells = json.loads(chapter.read_text(encoding="utf-8"))["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+def modules_under(root):
+    return {path.relative_to(root): path.read_text(encoding="utf-8") for path in root.glob("noverec_nb/**/*.py")}
+
+
+@pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_chapter_runs(chapter, real_data):
+    for line in re.findall(r"^# Needs data: (.+)$", code_of(chapter), re.MULTILINE):
+        for name in line.split(", "):
+            real_data(name)
+    done = subprocess.run([TOOLS / "nbdev-test", chapter], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and "Success." in done.stdout, done.stdout + done.stderr
+
+
+def test_exports_are_current(tmp_path):
+    shutil.copytree(ROOT / "nbs", tmp_path / "nbs")
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    subprocess.run([TOOLS / "nbdev-export"], cwd=tmp_path, check=True)
+    assert modules_under(ROOT) == modules_under(tmp_path), "run nbdev-export"
+
+
+def test_each_chapter_exports_its_own_module_into_its_part():
+    targets = {chapter: re.findall(r"default_exp (\S+)", code_of(chapter)) for chapter in CHAPTERS}
+    modules = [module for found in targets.values() for module in found]
+    assert len(modules) == len(set(modules))
+    for chapter, found in targets.items():
+        part = chapter.parent.name.partition("_")[2]
+        assert all(module == "__init__" or module.startswith(f"{part}.") for module in found), chapter
+
+
+def test_a_part_imports_only_from_the_parts_above_it():
+    crossings = []
+    for path in ROOT.glob("noverec_nb/*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and (node.level == 2 or (node.module or "").startswith("noverec_nb")):
+                crossings.append((path, node.module.removeprefix("noverec_nb.").split(".")[0]))
+    assert crossings
+    assert [(path, part) for path, part in crossings if PARTS.index(part) > PARTS.index(path.parent.name)] == []
