@@ -5,24 +5,28 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/19_names.ipynb #6a69d3ef
+# %% ../../nbs/03_scorers/19_names.ipynb #df8cf86e
 from collections.abc import Callable
 
 from ..core.interfaces import Scorer
 from ..core.names import build
 from .content import Content
+from .ease import EASE
 from .neighbours import ItemKNN
+from .next_item import NextItem
 from .novelty import UserNovelty
 from .recommend import Popularity
 from .svd import SVD
 
-# %% ../../nbs/03_scorers/19_names.ipynb #6ee72028
+# %% ../../nbs/03_scorers/19_names.ipynb #7dc9f89c
 SCORERS: dict[str, Callable[..., Scorer]] = {
     "popularity": Popularity,
     "itemknn": ItemKNN,
     "content": Content,
     "svd": SVD,
     "novelty": UserNovelty,
+    "ease": EASE,
+    "nextitem": NextItem,
 }
 
 
