@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/08_present/19_api.ipynb #a75610e7
+# %% ../nbs/08_present/19_api.ipynb #b031cde2
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +14,15 @@ if TYPE_CHECKING:
     from noverec_nb.core.lists import Lists as Lists
     from noverec_nb.core.messages import InputError as InputError
     from noverec_nb.data.known import load as load
+    from noverec_nb.data.read import read as read
 
-# %% ../nbs/08_present/19_api.ipynb #8b3a55a3
+# %% ../nbs/08_present/19_api.ipynb #994302ff
 _HOMES = {
     "Dataset": "core.dataset",
     "InputError": "core.messages",
     "Lists": "core.lists",
     "load": "data.known",
+    "read": "data.read",
 }
 
 

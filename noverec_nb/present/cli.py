@@ -5,8 +5,11 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/08_present/13_cli.ipynb #276ab918
+# %% ../../nbs/08_present/13_cli.ipynb #8e2f776c
 import typer
+
+from .terminal import Columns as Columns
+from .terminal import Dates as Dates
 
 # %% ../../nbs/08_present/13_cli.ipynb #a3425765
 app = typer.Typer(
