@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METRICS', 'DEFAULT_METRICS', 'get_metrics']
 
-# %% ../../nbs/04_metrics/19_names.ipynb #8cfe0400
+# %% ../../nbs/04_metrics/19_names.ipynb #3faef0f8
 from collections.abc import Callable, Iterable
 
 from ..core.interfaces import Metric
@@ -14,8 +14,16 @@ from .accuracy import MAP, MRR, NDCG, HitRate, Precision, Recall
 from .catalogue import Coverage
 from .diversity import ILD, ILS
 from .novelty import NoveltyPop
+from noverec_nb.metrics.top_n import (
+    ARHR,
+    CumulativeHitRate,
+    PopularityRank,
+    RaterDiversity,
+    TailSerendipity,
+    UserCoverage,
+)
 
-# %% ../../nbs/04_metrics/19_names.ipynb #a74ba9fd
+# %% ../../nbs/04_metrics/19_names.ipynb #62337f40
 METRICS: dict[str, Callable[..., Metric]] = {
     "NDCG": NDCG,
     "MRR": MRR,
@@ -27,6 +35,12 @@ METRICS: dict[str, Callable[..., Metric]] = {
     "ILD": ILD,
     "ILS": ILS,
     "Coverage": Coverage,
+    "CumulativeHitRate": CumulativeHitRate,
+    "ARHR": ARHR,
+    "PopularityRank": PopularityRank,
+    "TailSerendipity": TailSerendipity,
+    "RaterDiversity": RaterDiversity,
+    "UserCoverage": UserCoverage,
 }
 DEFAULT_METRICS = ("NDCG", "MRR", "Precision", "Recall", "HitRate", "MAP", "NoveltyPop", "ILD", "Coverage")
 

@@ -13,7 +13,7 @@ import numpy as np
 from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array, kernel
 from ..core.messages import InputError, check_count, check_share
-from .predictors import Predictor, ratings_of
+from .predictors import Predictor, all_ratings
 
 # %% ../../nbs/03_scorers/15_factorisation.ipynb #ffa3d90c
 @kernel
@@ -101,7 +101,7 @@ class BiasedMF(Predictor):
     def _descend(self, histories: Histories, lengths: Array, p: Array, learn_items: bool) -> Array:
         """Train `p` in place on the rows whose `lengths` are not 0, and return the user biases."""
         taken, biases = np.repeat(lengths > 0, histories.lengths), np.zeros(len(p))
-        ratings = (ratings_of(histories)[taken].astype(np.float64) - self.mean_) / self.unit_
+        ratings = (all_ratings(histories)[taken].astype(np.float64) - self.mean_) / self.unit_
         log = np.append(0, np.cumsum(lengths)), histories.items[taken].astype(np.uint32), ratings
         model = biases, self.item_biases_, p, self.item_factors_, self.implicit_factors_
         for _ in range(self.epochs if len(ratings) else 0):

@@ -5,20 +5,25 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/19_names.ipynb #df8cf86e
+# %% ../../nbs/03_scorers/19_names.ipynb #66840611
 from collections.abc import Callable
 
 from ..core.interfaces import Scorer
 from ..core.names import build
+from .bpr import BPR
 from .content import Content
 from .ease import EASE
+from .factorisation import BiasedMF, SVDpp
+from .imputed_svd import ImputedSVD
 from .neighbours import ItemKNN
 from .next_item import NextItem
 from .novelty import UserNovelty
+from .predictors import RandomRating, RatingPopularity
+from .rating_neighbours import RatingContentKNN, RatingItemKNN, RatingUserKNN
 from .recommend import Popularity
 from .svd import SVD
 
-# %% ../../nbs/03_scorers/19_names.ipynb #7dc9f89c
+# %% ../../nbs/03_scorers/19_names.ipynb #f59b6a8a
 SCORERS: dict[str, Callable[..., Scorer]] = {
     "popularity": Popularity,
     "itemknn": ItemKNN,
@@ -27,6 +32,15 @@ SCORERS: dict[str, Callable[..., Scorer]] = {
     "novelty": UserNovelty,
     "ease": EASE,
     "nextitem": NextItem,
+    "rating-popularity": RatingPopularity,
+    "random-rating": RandomRating,
+    "rating-userknn": RatingUserKNN,
+    "rating-itemknn": RatingItemKNN,
+    "rating-contentknn": RatingContentKNN,
+    "imputed-svd": ImputedSVD,
+    "biased-mf": BiasedMF,
+    "svdpp": SVDpp,
+    "bpr": BPR,
 }
 
 

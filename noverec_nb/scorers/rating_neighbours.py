@@ -17,7 +17,7 @@ from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.messages import InputError, check_choice, check_count, counted, note
 from .linear import csr_parts, dense_product, unit_rows
-from .predictors import Predictor, ratings_of
+from .predictors import Predictor, all_ratings
 
 # %% ../../nbs/03_scorers/13_rating_neighbours.ipynb #247c5816
 @kernel
@@ -104,7 +104,7 @@ class _Neighbours(Predictor):
         self.by_item_ = self.by_user_.T.tocsr()
 
     def _matrix(self, histories: Histories) -> sparse.csr_array:
-        return histories.matrix(self.deviations(histories) if self.centred else ratings_of(histories))
+        return histories.matrix(self.deviations(histories) if self.centred else all_ratings(histories))
 
     def _sorted(self, similarities: Array, own: Array) -> Array:
         similarities[own >= 0, own[own >= 0]] = 0  # Nothing is its own neighbour.
