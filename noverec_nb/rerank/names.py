@@ -5,18 +5,22 @@
 # %% auto #0
 __all__ = ['RERANKERS', 'get_reranker']
 
-# %% ../../nbs/05_rerank/19_names.ipynb #3678b44d
+# %% ../../nbs/05_rerank/19_names.ipynb #632f908d
 from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.names import build
-from .mmr import MMR
+from .dpp import DPP, SSD
+from .mmr import MMR, MaxSum
 
-# %% ../../nbs/05_rerank/19_names.ipynb #c259d447
+# %% ../../nbs/05_rerank/19_names.ipynb #705ee838
 RERANKERS: dict[str, Callable[..., Reranker]] = {
     "mmr": MMR,
+    "maxsum": MaxSum,
+    "dpp": DPP,
+    "ssd": SSD,
 }
 
 
