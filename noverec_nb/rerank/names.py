@@ -5,22 +5,41 @@
 # %% auto #0
 __all__ = ['RERANKERS', 'get_reranker']
 
-# %% ../../nbs/05_rerank/19_names.ipynb #632f908d
+# %% ../../nbs/05_rerank/19_names.ipynb #200426f3
 from collections.abc import Callable
 from dataclasses import replace
 
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.names import build
+from .bayes import Bayes
+from .coverage import DUM, coverage
 from .dpp import DPP, SSD
+from .entropy import Entropy
+from .intents import PM2, IASelect, RxQuAD, XQuAD
+from .mix import Binomial, Calibrated
 from .mmr import MMR, MaxSum
+from .novelty import Novelty
+from .subprofile import SubProfile
 
-# %% ../../nbs/05_rerank/19_names.ipynb #705ee838
+# %% ../../nbs/05_rerank/19_names.ipynb #fc79c23d
 RERANKERS: dict[str, Callable[..., Reranker]] = {
     "mmr": MMR,
     "maxsum": MaxSum,
+    "novelty": Novelty,
+    "xquad": XQuAD,
+    "iaselect": IASelect,
+    "rxquad": RxQuAD,
+    "subprofile": SubProfile,
+    "pm2": PM2,
+    "binomial": Binomial,
+    "dum": DUM,
+    "coverage": coverage,
+    "entropy": Entropy,
+    "calibrated": Calibrated,
     "dpp": DPP,
     "ssd": SSD,
+    "bayes": Bayes,
 }
 
 
