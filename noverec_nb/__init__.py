@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/08_present/19_api.ipynb #b031cde2
+# %% ../nbs/08_present/19_api.ipynb #02054c96
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,14 +15,20 @@ if TYPE_CHECKING:
     from noverec_nb.core.messages import InputError as InputError
     from noverec_nb.data.known import load as load
     from noverec_nb.data.read import read as read
+    from noverec_nb.experiment.evaluate import evaluate as evaluate
+    from noverec_nb.experiment.rerank_lists import blend as blend
+    from noverec_nb.experiment.rerank_lists import rerank as rerank
 
-# %% ../nbs/08_present/19_api.ipynb #994302ff
+# %% ../nbs/08_present/19_api.ipynb #8b433ccc
 _HOMES = {
     "Dataset": "core.dataset",
     "InputError": "core.messages",
     "Lists": "core.lists",
     "load": "data.known",
     "read": "data.read",
+    "evaluate": "experiment.evaluate",
+    "rerank": "experiment.rerank_lists",
+    "blend": "experiment.rerank_lists",
 }
 
 
@@ -34,3 +40,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return list(_HOMES)
+
+# %% ../nbs/08_present/19_api.ipynb #57ad3cc9
+import_module("noverec_nb.rerank")
+globals().pop("rerank", None);

@@ -5,13 +5,17 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/08_present/13_cli.ipynb #8e2f776c
+# %% ../../nbs/08_present/13_cli.ipynb #e998df90
+import io
+import sys
+
 import typer
 
+from .cli_lists import blend, evaluate, rerank
 from .terminal import Columns as Columns
 from .terminal import Dates as Dates
 
-# %% ../../nbs/08_present/13_cli.ipynb #a3425765
+# %% ../../nbs/08_present/13_cli.ipynb #1ecd764f
 app = typer.Typer(
     help="How much more novelty, diversity and coverage can a recommender have without losing accuracy?",
     no_args_is_help=True,
@@ -19,8 +23,13 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(evaluate)
+app.command()(rerank)
+app.command()(blend)
 
 
 def main() -> None:
     """The `noverec` program."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Ids come back as typed, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     app(prog_name="noverec")

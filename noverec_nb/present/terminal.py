@@ -25,7 +25,7 @@ from ..core.messages import InputError, on_progress
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/08_present/10_terminal.ipynb #e1d3f8b8
+# %% ../../nbs/08_present/10_terminal.ipynb #cc775ced
 def printable(text: object) -> str:
     """`text` with its control characters, other than line ends, written as escapes."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], str(text))
@@ -68,6 +68,8 @@ def command() -> Iterator[None]:
     try:
         with nullcontext() if bars.disable else bars, on_progress(show):
             yield
+    except BrokenPipeError:  # The reader, such as `head`, has had enough; Typer ends quietly.
+        raise
     except (InputError, OSError) as error:
         print(f"error: {printable(error)}", file=sys.stderr)
         raise typer.Exit(2) from None
