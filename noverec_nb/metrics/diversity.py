@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['list_distance', 'EILD', 'ILD', 'ILS', 'profile_distance', 'EPD']
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #fd87b9a3
+# %% ../../nbs/04_metrics/03_diversity.ipynb #88593a19
 from dataclasses import dataclass
 
+import numba
 import numpy as np
 
 from ..core.dataset import Dataset
@@ -16,9 +17,14 @@ from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..core.similarity import Space, item_space, similarities
+from .accuracy import positions
 from .novelty import ExpectedNovelty, expectation, liking
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #fff26373
+# %% ../../nbs/04_metrics/03_diversity.ipynb #c9f23dce
+# A list needs many short calls, which would cost more than the arithmetic in them.
+_inlined_similarities = numba.njit(inline="always")(similarities.py_func)  # type: ignore[attr-defined]
+
+
 @kernel
 def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Array, liked: Array, out: Array) -> None:
     width = items.shape[1]
@@ -28,7 +34,7 @@ def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Arra
         for place in range(width):
             total, weight = 0.0, 0.0
             if place > 0 and items[row, place] >= 0:
-                similarities(space, items[row, place], items[row, :place], alike)
+                _inlined_similarities(space, items[row, place], items[row, :place], alike)
                 for above in range(place):  # Each pair serves both of its items.
                     distance = 1 - alike[above]
                     if not np.isnan(distance):
@@ -94,7 +100,7 @@ class ILS(ILD):
         """One value per user."""
         return 1 - super().measure(lists, train, test)
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #988aae21
+# %% ../../nbs/04_metrics/03_diversity.ipynb #ca6180b1
 @kernel
 def _profile_distance(
     start: int, stop: int, space: Space, items: Array, starts: Array, history: Array, weights: Array, out: Array
@@ -121,9 +127,7 @@ def profile_distance(
 ) -> Array:
     """Users by ranks: each item's mean distance to the user's history; NaN for padding, and without a pair."""
     histories, out = train.histories(lists.users), np.empty(lists.items.shape)
-    at = np.repeat(train.starts[lists.users] - histories.starts[:-1], histories.lengths) + np.arange(
-        len(histories.items)
-    )
+    at = positions(train, lists.users)
     profile = histories.starts, histories.items, np.ones(len(at)) if weights is None else weights[at]
     over_rows(_profile_distance, len(lists), item_space(train, distance), lists.items, *profile, out)
     return out

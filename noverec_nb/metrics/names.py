@@ -5,15 +5,35 @@
 # %% auto #0
 __all__ = ['METRICS', 'DEFAULT_METRICS', 'get_metrics']
 
-# %% ../../nbs/04_metrics/19_names.ipynb #3faef0f8
+# %% ../../nbs/04_metrics/19_names.ipynb #83591e56
 from collections.abc import Callable, Iterable
 
 from ..core.interfaces import Metric
+from ..core.messages import InputError
 from ..core.names import build
 from .accuracy import MAP, MRR, NDCG, HitRate, Precision, Recall
-from .catalogue import Coverage
-from .diversity import ILD, ILS
-from .novelty import NoveltyPop
+from noverec_nb.metrics.catalogue import (
+    EIUDC,
+    AggregateDiversity,
+    Coverage,
+    Entropy,
+    Gini,
+    GiniComplement,
+    GiniSimpson,
+    InterUserDiversity,
+)
+from .diversity import EILD, EPD, ILD, ILS
+from .fairness import APLT, ARP, DeltaGAP, GroupGap, ProviderDisparity, ProviderGini, TailCoverage
+from .intent import ERRIA, NDCGIA, AlphaNDCG, SRecall
+from .novelty import EFD, EIP, EPC, NoveltyPop
+from noverec_nb.metrics.proportion import (
+    CPR,
+    BinomialCoverage,
+    BinomialDiversity,
+    BinomialNonRedundancy,
+    Miscalibration,
+)
+from .surprise import ETD, Serendipity, TemporalDiversity, TemporalNovelty, Unexpectedness
 from noverec_nb.metrics.top_n import (
     ARHR,
     CumulativeHitRate,
@@ -23,7 +43,11 @@ from noverec_nb.metrics.top_n import (
     UserCoverage,
 )
 
-# %% ../../nbs/04_metrics/19_names.ipynb #62337f40
+# %% ../../nbs/04_metrics/19_names.ipynb #a57a37a5
+def _group_gap(k: int = 10, metric: str = "NDCG") -> GroupGap:
+    return GroupGap(k, build(metric.replace("/", ":"), METRICS, "metric", k=k))
+
+
 METRICS: dict[str, Callable[..., Metric]] = {
     "NDCG": NDCG,
     "MRR": MRR,
@@ -32,9 +56,44 @@ METRICS: dict[str, Callable[..., Metric]] = {
     "HitRate": HitRate,
     "MAP": MAP,
     "NoveltyPop": NoveltyPop,
+    "EPC": EPC,
+    "EFD": EFD,
+    "EIP": EIP,
     "ILD": ILD,
     "ILS": ILS,
+    "EILD": EILD,
+    "EPD": EPD,
+    "AlphaNDCG": AlphaNDCG,
+    "ERR-IA": ERRIA,
+    "NDCG-IA": NDCGIA,
+    "SRecall": SRecall,
     "Coverage": Coverage,
+    "AggregateDiversity": AggregateDiversity,
+    "Gini": Gini,
+    "GiniComplement": GiniComplement,
+    "Entropy": Entropy,
+    "GiniSimpson": GiniSimpson,
+    "InterUserDiversity": InterUserDiversity,
+    "EIUDC": EIUDC,
+    "BinomialDiversity": BinomialDiversity,
+    "BinomDiv": BinomialDiversity,
+    "BinomialCoverage": BinomialCoverage,
+    "BinomialNonRedundancy": BinomialNonRedundancy,
+    "CPR": CPR,
+    "Miscalibration": Miscalibration,
+    "Calibration": Miscalibration,
+    "ARP": ARP,
+    "APLT": APLT,
+    "TailCoverage": TailCoverage,
+    "DeltaGAP": DeltaGAP,
+    "GroupGap": _group_gap,
+    "ProviderDisparity": ProviderDisparity,
+    "ProviderGini": ProviderGini,
+    "Unexpectedness": Unexpectedness,
+    "Serendipity": Serendipity,
+    "TemporalDiversity": TemporalDiversity,
+    "TemporalNovelty": TemporalNovelty,
+    "ETD": ETD,
     "CumulativeHitRate": CumulativeHitRate,
     "ARHR": ARHR,
     "PopularityRank": PopularityRank,
@@ -45,6 +104,11 @@ METRICS: dict[str, Callable[..., Metric]] = {
 DEFAULT_METRICS = ("NDCG", "MRR", "Precision", "Recall", "HitRate", "MAP", "NoveltyPop", "ILD", "Coverage")
 
 
+def _tables(metric: Metric) -> list[int]:
+    """The identities of the options that a label cannot show."""
+    return [id(value) for value in vars(metric).values() if not isinstance(value, str | int | float | Metric | None)]
+
+
 def get_metrics(
     metrics: str | Iterable[str | Metric],  # Names, in a list or joined by commas, or metric objects
     k: int = 10,  # The cutoff of those given by name
@@ -52,4 +116,7 @@ def get_metrics(
     """Turn names into metrics, each once."""
     specs = metrics.split(",") if isinstance(metrics, str) else metrics
     built = [build(spec, METRICS, "metric", k=k) if isinstance(spec, str) else spec for spec in specs]
-    return list({metric.label: metric for metric in built}.values())
+    by_label = {metric.label: metric for metric in built}
+    if clashes := [metric.label for metric in built if _tables(metric) != _tables(by_label[metric.label])]:
+        raise InputError(f"Two different metrics have the label {clashes[0]}. Ask for them in separate calls.")
+    return list(by_label.values())

@@ -5,30 +5,43 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/19_names.ipynb #66840611
+# %% ../../nbs/03_scorers/19_names.ipynb #aec5e6d2
 from collections.abc import Callable
 
 from ..core.interfaces import Scorer
 from ..core.names import build
+from .bayes import Bayes
 from .bpr import BPR
 from .content import Content
 from .ease import EASE
 from .factorisation import BiasedMF, SVDpp
+from .factors import IALS, PLSA
 from .imputed_svd import ImputedSVD
-from .neighbours import ItemKNN
+from .neighbours import ItemKNN, UserKNN
 from .next_item import NextItem
 from .novelty import UserNovelty
 from .predictors import RandomRating, RatingPopularity
 from .rating_neighbours import RatingContentKNN, RatingItemKNN, RatingUserKNN
 from .recommend import Popularity
 from .svd import SVD
+from .walks import RP3beta
 
-# %% ../../nbs/03_scorers/19_names.ipynb #f59b6a8a
+# %% ../../nbs/03_scorers/19_names.ipynb #241d34a9
+def _bayes(scorer: str = "itemknn", diversity: float = 0.3) -> Bayes:
+    return Bayes(get_scorer(scorer.replace("/", ":")), diversity)
+
+
 SCORERS: dict[str, Callable[..., Scorer]] = {
     "popularity": Popularity,
     "itemknn": ItemKNN,
     "content": Content,
     "svd": SVD,
+    "puresvd": SVD,
+    "userknn": UserKNN,
+    "rp3beta": RP3beta,
+    "plsa": PLSA,
+    "ials": IALS,
+    "bayes": _bayes,
     "novelty": UserNovelty,
     "ease": EASE,
     "nextitem": NextItem,
