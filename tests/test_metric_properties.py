@@ -238,3 +238,11 @@ def test_bad_inputs_say_what_to_do():
         ProviderDisparity(providers={"a": "One"}, target={"Two": 1})(lists, train)
     with pytest.raises(InputError, match="Two different metrics"):
         get_metrics(["Unexpectedness", Unexpectedness(expected=lists)])
+
+
+def test_distances_are_the_same_beyond_the_table_of_products(monkeypatch):
+    lists, train, test = WORLDS[1]
+    metrics = get_metrics("ILD,ILD:distance=jaccard,EILD:discount=log:relevance=background")
+    from_table = [metric(lists, train, test) for metric in metrics]
+    monkeypatch.setattr("noverec_nb.core.similarity.TABLE_KINDS", 2)
+    np.testing.assert_allclose([metric(lists, replace(train), test) for metric in metrics], from_table, atol=1e-12)

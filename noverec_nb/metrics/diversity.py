@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['list_distance', 'EILD', 'ILD', 'ILS', 'profile_distance', 'EPD']
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #88593a19
+# %% ../../nbs/04_metrics/03_diversity.ipynb #4b92a4b7
 from dataclasses import dataclass
 
-import numba
 import numpy as np
 
 from ..core.dataset import Dataset
@@ -20,21 +19,27 @@ from ..core.similarity import Space, item_space, similarities
 from .accuracy import positions
 from .novelty import ExpectedNovelty, expectation, liking
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #c9f23dce
-# A list needs many short calls, which would cost more than the arithmetic in them.
-_inlined_similarities = numba.njit(inline="always")(similarities.py_func)  # type: ignore[attr-defined]
-
-
+# %% ../../nbs/04_metrics/03_diversity.ipynb #847248ed
 @kernel
 def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Array, liked: Array, out: Array) -> None:
-    width = items.shape[1]
+    width, kinds, squares, table = items.shape[1], space.kinds, space.squares, space.table
     alike, weights = np.empty(width), np.empty(width)
     for row in range(start, stop):
         own = min(row, len(liked) - 1)
         for place in range(width):
             total, weight = 0.0, 0.0
             if place > 0 and items[row, place] >= 0:
-                _inlined_similarities(space, items[row, place], items[row, :place], alike)
+                if len(table) < len(squares):
+                    similarities(space, items[row, place], items[row, :place], alike)
+                else:  # Every product is in the table, and so short a call would cost more than its arithmetic.
+                    for above in range(place):
+                        a, b = kinds[items[row, place]], kinds[items[row, above]]
+                        if a < 0 or b < 0 or a == b:
+                            alike[above] = 1.0 if min(a, b) >= 0 else np.nan
+                        elif space.jaccard:
+                            alike[above] = table[a, b] / (squares[a] + squares[b] - table[a, b])
+                        else:
+                            alike[above] = table[a, b] / np.sqrt(squares[a] * squares[b])
                 for above in range(place):  # Each pair serves both of its items.
                     distance = 1 - alike[above]
                     if not np.isnan(distance):
