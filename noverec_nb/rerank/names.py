@@ -20,6 +20,7 @@ from .intents import PM2, IASelect, RxQuAD, XQuAD
 from .mix import Binomial, Calibrated
 from .mmr import MMR, MaxSum
 from .novelty import Novelty
+from .personal import Personal
 from .subprofile import SubProfile
 
 # %% ../../nbs/05_rerank/19_names.ipynb #fc79c23d
@@ -40,6 +41,7 @@ RERANKERS: dict[str, Callable[..., Reranker]] = {
     "dpp": DPP,
     "ssd": SSD,
     "bayes": Bayes,
+    "personal": Personal,
 }
 
 
