@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['all_ratings', 'Predictor', 'RatingPopularity', 'RandomRating', 'Mix']
 
-# %% ../../nbs/03_scorers/12_predictors.ipynb #0cef4ecf
+# %% ../../nbs/03_scorers/12_predictors.ipynb #2468e42c
 from abc import abstractmethod
 from collections.abc import Sequence
 from copy import deepcopy
@@ -21,9 +21,9 @@ from ..core.ids import encode, find, hash_ids
 from ..core.interfaces import Scorer
 from ..core.kernels import Array, in_parallel
 from ..core.messages import InputError, check_choice, check_count, counted, note
-from ..data.assemble import assemble
+from ..data.read import read
 
-# %% ../../nbs/03_scorers/12_predictors.ipynb #4c98373f
+# %% ../../nbs/03_scorers/12_predictors.ipynb #824fa676
 def _in_codes(history: Dataset, user_ids: pd.Index, item_ids: pd.Index) -> Dataset:
     """What `history` holds of these users and items, in their codes."""
     users, items = find(user_ids, history.user_ids)[history.users], find(item_ids, history.item_ids)[history.items]
@@ -97,8 +97,7 @@ class Predictor(Scorer):
             raise InputError("`pairs` needs the columns `user_id` and `item_id`, with an id in every row.")
         user_ids, (users,) = encode(table["user_id"])
         items, codes = find(self.train_.item_ids, table["item_id"]), find(self.train_.user_ids, user_ids)
-        history = self.train_ if history is None else history if isinstance(history, Dataset) else assemble(history)
-        shown = _in_codes(history, user_ids, self.train_.item_ids)
+        shown = _in_codes(self.train_ if history is None else read(history), user_ids, self.train_.item_ids)
         if strange := np.count_nonzero(items < 0):
             note(f"No prediction for {counted(strange, 'pair')}: the model does not know the item.")
         if cold := np.count_nonzero(shown.activity == 0):
