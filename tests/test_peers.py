@@ -26,7 +26,9 @@ def folder(tmp_path_factory):
     ratings = nr.load().to_frame().query("user_id <= 120")
     split = split_random(nr.read(ratings.assign(rating=np.ceil(ratings["rating"]))), 0.1, validation=False)
     train, test = split.train.to_frame(), split.test.to_frame()
-    pool = pd.concat([test.groupby("user_id").head(4), train.groupby("user_id").head(12)]).sample(frac=0.7, random_state=0)
+    pool = pd.concat([test.groupby("user_id").head(4), train.groupby("user_id").head(12)]).sample(
+        frac=0.7, random_state=0
+    )
     recs = pool[["user_id", "item_id"]].assign(score=rng.random(len(pool))).query("user_id > 5")
     recs["rank"] = recs.groupby("user_id")["score"].rank(ascending=False).astype(int)
     for name, frame in {"recs": recs, "train": train, "test": test.query("user_id <= 115")}.items():

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['ItemTable', 'item_table', 'with_items', 'from_codes', 'assemble']
 
-# %% ../../nbs/02_data/04_assemble.ipynb #cf960919
+# %% ../../nbs/02_data/04_assemble.ipynb #990ff003
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy import sparse
 
 from ..core.dataset import Dataset
@@ -67,7 +68,7 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
         note(f"{data.name}: the items table lacks {counted(missing, 'logged item')}; {effect}.")
     return replace(data, titles=titles, features=features, feature_names=items.feature_names, listed=listed)
 
-# %% ../../nbs/02_data/04_assemble.ipynb #7ed43719
+# %% ../../nbs/02_data/04_assemble.ipynb #623c5c15
 def _merge_repeats(data: Dataset) -> Dataset:
     pairs = data.users.astype(np.int64) * data.n_items + data.items
     if np.diff(np.sort(pairs)).all():
@@ -85,7 +86,8 @@ def from_codes(log: pd.DataFrame, ids: tuple[pd.Index, pd.Index], codes: tuple[A
     """A `Dataset` of the clean `log`, given the ids behind the codes and its columns of user and item `codes`."""
     ratings = log["rating"].to_numpy(dtype=float) if "rating" in log else None
     timestamps = log["timestamp"].to_numpy() if "timestamp" in log else None
-    return _merge_repeats(Dataset(*ids, *codes, np.arange(len(log)), ratings, timestamps, name=name)).ordered()
+    data = Dataset(*ids, *codes, np.arange(len(log)), ratings, timestamps, name=name)
+    return _merge_repeats(data).ordered() if len(data) else data
 
 
 def assemble(
@@ -94,6 +96,7 @@ def assemble(
     name: str = "data",
 ) -> Dataset:
     """Translate ids to codes and join the items to the log."""
+    pa.default_memory_pool().release_unused()  # Arrow would keep the memory that held the file's text.
     user_ids, (users,) = encode(interactions["user_id"])
     item_ids, (codes, listed) = encode(interactions["item_id"], [] if items is None else items.ids)
     data = from_codes(interactions, (user_ids, item_ids), (users, codes), name)

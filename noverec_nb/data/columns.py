@@ -11,17 +11,20 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/02_data/01_columns.ipynb #aef179bb
-def _with_id(nouns: str) -> list[str]:
-    return [noun + ending for ending in ["id", "idx", "no", "number", "code", "key", ""] for noun in nouns.split()]
+# %% ../../nbs/02_data/01_columns.ipynb #e12e507c
+def _id_names(role: str, nouns: str, others: str) -> list[str]:
+    """The role's own names, then names of ids, then bare nouns."""
+    ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
+    return [f"{role}id", role, *ids, *others.split(), *nouns.split()]
 
 
 USUAL = {
-    "user_id": [*_with_id("user customer client member visitor listener reviewer account"), "uid", "username"],
-    "item_id": [
-        *_with_id("item movie product stock article track song artist book film anime game video business"),
-        *"sku asin isbn iid id".split(),
-    ],
+    "user_id": _id_names("user", "customer client member visitor listener reviewer account", "uid username"),
+    "item_id": _id_names(
+        "item",
+        "movie product stock article track song artist book film anime game video business",
+        "sku asin isbn iid id",
+    ),
     "rating": "rating ratings bookrating weight stars plays playcount count overall score relevance".split(),
     "timestamp": (
         "timestamp datetime unixtime unixreviewtime eventtime eventtimestamp timestampms ts createdat ratedat "
@@ -39,7 +42,7 @@ def plain(name: object) -> str:
     """A column name in lower case, without spaces, punctuation or a RecBole type such as `:token`."""
     return re.sub(r":(token|float)(_seq)?$|[\W_]", "", str(name).casefold())
 
-# %% ../../nbs/02_data/01_columns.ipynb #2f169f7c
+# %% ../../nbs/02_data/01_columns.ipynb #65343ce5
 ColumnSpec = str | Mapping[str, str | int | None] | None
 
 
@@ -67,7 +70,9 @@ def match_roles(
     wanted = [role for role in roles if chosen.get(role) != ""]
     found = {role: keys.index(plain(chosen[role])) for role in wanted if role in chosen and plain(chosen[role]) in keys}
     for role in wanted:
-        free = [keys.index(name) for name in USUAL[role] if name in keys and keys.index(name) not in found.values()]
+        # Beside a column of users, a bare "id" numbers the rows.
+        usual = [name for name in USUAL[role] if name in keys and not (name == "id" and "user_id" in found)]
+        free = [keys.index(name) for name in usual if keys.index(name) not in found.values()]
         if free and role not in found:
             found[role] = free[0]
     return {role: found[role] for role in wanted if role in found}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'MAX_BYTES', 'MAX_ROWS', 'Table', 'members', 'is_file', 'short_name', 'open_table']
 
-# %% ../../nbs/02_data/02_files.ipynb #949f724d
+# %% ../../nbs/02_data/02_files.ipynb #c4712140
 import bz2
 import csv
 import gzip
@@ -31,7 +31,7 @@ import pyarrow.parquet
 from scipy import sparse
 
 from ..core.messages import InputError, counted, note
-from .columns import USUAL, match_roles
+from .columns import USUAL, match_roles, plain
 
 # %% ../../nbs/02_data/02_files.ipynb #f15c04ab
 Source = Any  # A path, a DataFrame, anything with the Arrow interface, or a SciPy sparse matrix
@@ -88,7 +88,7 @@ def _unpacked(path: Path | zipfile.Path) -> tuple[bytes, str]:
     _check_size(path.name, len(data))
     return data, PurePath(path.stem).suffix.lower() if suffix in _UNPACK else suffix
 
-# %% ../../nbs/02_data/02_files.ipynb #853c922e
+# %% ../../nbs/02_data/02_files.ipynb #c636906f
 _COLONS = "\x1f"  # Stands in for MovieLens's "::", since parsers take one character.
 _DELIMITERS = ["\t", ";", _COLONS, ",", "|", " "]
 
@@ -113,8 +113,13 @@ def _find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, str,
     first, headers = min(filled), []
     for at, line in filled.items():
         delimiter = _sniff([line[:500]])
-        found = match_roles(_cells(line, delimiter), USUAL, named)
-        if len(found) > 1 or (found.keys() & {"user_id", "item_id"} and at == first):
+        cells = _cells(line, delimiter)
+        found = match_roles(cells, USUAL, named)
+        ids = [plain(cells[column]) for role, column in found.items() if role.endswith("_id")]
+        # A row of data may hold a word such as "book", but hardly "book_id".
+        worded = not any(re.fullmatch(r"[-0-9.,]+", cell) for cell in cells)
+        leading = at == first and bool(ids) and (worded or found.get("item_id") == 0)
+        if leading or (worded and len(found) > 1) or any(re.search("..id$", name) for name in ids):
             headers.append((delimiter != " ", len(found), -at, delimiter))
     delimiter = _sniff([line[:500] for line in filled.values()])
     if headers and (max(headers)[0] or delimiter in " ,"):
@@ -123,8 +128,8 @@ def _find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, str,
     digits = [all(re.search(r"\d", cell) for cell in column) for column in zip(*rows[1:], strict=False)]
     return first, delimiter, any(digits) and not re.search(r"\d", filled[first])
 
-# %% ../../nbs/02_data/02_files.ipynb #27a7cd92
-def _regular_rows(body: bytes, delimiter: str, width: int, line: int) -> pd.DataFrame:
+# %% ../../nbs/02_data/02_files.ipynb #8a5514f8
+def _regular_rows(body: memoryview, delimiter: str, width: int, line: int) -> pd.DataFrame:
     names = [str(column) for column in range(width)]
     frame = pyarrow.csv.read_csv(
         pa.BufferReader(body),
@@ -135,7 +140,7 @@ def _regular_rows(body: bytes, delimiter: str, width: int, line: int) -> pd.Data
     return frame.set_axis(pd.RangeIndex(line, line + len(frame)))
 
 
-def _uneven_rows(body: bytes, delimiter: str, width: int, line: int, name: str, quoted: bool) -> pd.DataFrame:
+def _uneven_rows(body: memoryview, delimiter: str, width: int, line: int, name: str, quoted: bool) -> pd.DataFrame:
     text = io.TextIOWrapper(io.BytesIO(body), "utf-8", newline="")
     quotechar = '"' if quoted else None
     reader = csv.reader(text, delimiter=delimiter, quotechar=quotechar, skipinitialspace=True, strict=True)
@@ -162,11 +167,13 @@ def _uneven_rows(body: bytes, delimiter: str, width: int, line: int, name: str, 
 
 
 def _without_filler(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    """Drop blank rows, and the header where joined files repeat it."""
-    lead = frame.iloc[:, 0]
-    suspects = frame[(lead == "") | lead.str.isspace() | lead.str.endswith(frame.columns[0] or "\0")]
-    cells = np.char.strip(suspects.to_numpy(dtype=np.dtypes.StringDType()), " \t\xa0\ufeff")
-    repeats = (cells == np.array(frame.columns, dtype=cells.dtype)).all(axis=1) & (not frame.columns[0].isdigit())
+    """Drop blank rows, the end of a code fence, and the header where joined files repeat it."""
+    lead, first = frame.iloc[:, 0], frame.columns[0]
+    suspects = frame[
+        lead.str.isspace() | lead.isin(["", "```", *([] if first.isdigit() else [first, f"\ufeff{first}"])])
+    ]
+    cells = np.column_stack([column.str.strip(" \t\xa0\ufeff`").to_numpy(object) for _, column in suspects.items()])
+    repeats = (cells == frame.columns.to_numpy(object)).all(axis=1)
     if repeats.any():
         note(f"{name}: left out {counted(repeats.sum(), 'repeat')} of the header.")
     filler = suspects.index[repeats | (cells == "").all(axis=1)]
@@ -176,7 +183,9 @@ def _without_filler(frame: pd.DataFrame, name: str) -> pd.DataFrame:
 def _text_table(data: bytes, name: str, chosen: Mapping[str, str], unit: str = "line") -> Table:
     encoding = "utf_8"
     if not data.isascii():
-        match = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+        # Ids are not prose, so how messy a reading looks must not count: valid UTF-8 is UTF-8.
+        matches = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=np.inf)
+        match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
         data, encoding = (b"\0", "") if match is None else (str(match).encode(), match.encoding)
     if b"\0" in data[:64]:
         raise InputError(f"{name} is not text in UTF-8, UTF-16 or Latin-1. Save it as CSV in UTF-8, xlsx or Parquet.")
@@ -188,26 +197,30 @@ def _text_table(data: bytes, name: str, chosen: Mapping[str, str], unit: str = "
     at, delimiter, headed = _find_header(lines, chosen)
     names = _cells(lines[at], delimiter)
     names = names if headed else [str(column + 1) for column in range(len(names))]
-    data, line = data[sum(map(len, head[: at + headed])) :] or b"\n", at + headed + 1
+    start, line = sum(map(len, head[: at + headed])), at + headed + 1
     if delimiter == _COLONS:
-        data = data.replace(b"::", _COLONS.encode())
-    frame, quoted = None, delimiter != _COLONS and b'"' in data
+        data, start = data[start:].replace(b"::", _COLONS.encode()), 0
+    body = memoryview(data)[start:] or memoryview(b"\n")
+    frame, quoted = None, delimiter != _COLONS and data.find(b'"', start) >= 0
     if not quoted and delimiter != " ":
         with suppress(pa.ArrowInvalid):
-            frame = _regular_rows(data, delimiter, len(names), line)
+            frame = _regular_rows(body, delimiter, len(names), line)
     if frame is None:
-        frame = _uneven_rows(data, delimiter, len(names), line, name, quoted)
+        frame = _uneven_rows(body, delimiter, len(names), line, name, quoted)
     return Table(_without_filler(frame.set_axis(names, axis=1), name), name, unit, headed, delimiter, encoding)
 
-# %% ../../nbs/02_data/02_files.ipynb #db215766
-def _sheet_as_text(data: bytes, name: str) -> bytes:
+# %% ../../nbs/02_data/02_files.ipynb #0e62323b
+def _sheet_as_text(data: bytes, name: str, chosen: Mapping[str, str]) -> bytes:
     import openpyxl  # Slow to import, and seldom needed.
 
     _check_size(name, sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(data)).infolist()))
-    sheet, *others = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
-    if others:
-        note(f"{name}: read only the first sheet, {sheet.title!r}.")
-    sheet.reset_dimensions()
+    sheets = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True).worksheets
+    for sheet in sheets:
+        sheet.reset_dimensions()  # Some programs state them wrongly.
+    headed = (one for one in sheets if any(match_roles(row, ["item_id"], chosen) for row in islice(one.values, 30)))
+    sheet = next(headed, sheets[0])
+    if len(sheets) > 1:
+        note(f"{name}: read only the sheet {sheet.title!r}.")
     rows, text = list(sheet.values), io.StringIO()
     width = max(map(len, rows), default=0)
     csv.writer(text, delimiter="\t").writerows([*row, *[None] * (width - len(row))] for row in rows)
@@ -236,7 +249,7 @@ def _file_table(path: Path | zipfile.Path, chosen: Mapping[str, str]) -> Table:
         _check_size(path.name, size, file.metadata.num_rows)
         return _frame_table(_from_arrow(file.read()), path.name)
     if data.startswith(b"PK\x03\x04") or suffix == ".xlsx":
-        return _text_table(_sheet_as_text(data, path.name), path.name, chosen, unit="row")
+        return _text_table(_sheet_as_text(data, path.name, chosen), path.name, chosen, unit="row")
     if suffix in {".json", ".jsonl", ".xml", ".html", ".xls"}:
         raise InputError(f"{path.name} is a {suffix} file, which cannot be read. Save it as CSV, xlsx or Parquet.")
     return _text_table(data, path.name, chosen)

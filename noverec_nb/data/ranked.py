@@ -18,7 +18,7 @@ from .files import Table
 from .tables import find_columns, note_columns
 from .values import read_ids, read_numbers
 
-# %% ../../nbs/02_data/10_ranked.ipynb #631de0a8
+# %% ../../nbs/02_data/10_ranked.ipynb #0b55cd3e
 def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
     """A clean `user_id, item_id[, score][, rank][, system]`."""
     cells = find_columns(table, ["user_id", "item_id", "score", "rank", "system"][: 4 + table.headed], chosen)
@@ -38,8 +38,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
         clean[role] = ids = read_ids(column, table)
         if ids.hasnans:
             raise InputError(f"{table.at(column, ids.isna().argmax())}: the cell is empty. Fill it, or remove the row.")
-        if ids.dtype == "Int64":
-            clean[role] = ids.astype("int64")
+
     note_columns(table, {role: column.name for role, column in cells.items()})
     return pd.DataFrame(clean, copy=False)
 

@@ -81,7 +81,7 @@ def open_tables(sources: Mapping[str, Source], columns: ColumnSpec) -> tuple[dic
         raise InputError(f"`columns` (--columns) names {absent[0]!r}, which is not in {files}. Choose from: {there}.")
     return opened, chosen
 
-# %% ../../nbs/02_data/05_tables.ipynb #aac0bf2b
+# %% ../../nbs/02_data/05_tables.ipynb #ecdb7ffa
 def read_log(table: Table, chosen: Mapping[str, str], dates: str | None = None, quiet: bool = False) -> pd.DataFrame:
     """A clean `user_id, item_id[, rating][, timestamp]`. `quiet` leaves out the note on the columns."""
     cells = find_columns(table, ["user_id", "item_id", "rating", "timestamp"], chosen)
@@ -92,23 +92,23 @@ def read_log(table: Table, chosen: Mapping[str, str], dates: str | None = None, 
         raise InputError(f"{table.at(cells[role], 0)}: no row has both a user and an item. Check the export.")
     if not quiet:
         note_columns(table, {role: column.name for role, column in cells.items()})
-    if not whole.all():
+    if not whole.all():  # The ids are read again, since a word such as "Total" may have kept them text.
         first = f"the first is {table.unit} {log.index[whole.argmin()]}"
         note(f"{table.name}: left out {counted((~whole).sum(), 'row')} without a user or an item; {first}.")
-        log, cells = log[whole], {role: column[whole] for role, column in cells.items()}
-    log = log.astype({role: "int64" for role in log if log[role].dtype == "Int64"})
+        cells = {role: column[whole] for role, column in cells.items()}
+        log = pd.DataFrame({role: read_ids(cells[role], table) for role in log})
     if log["user_id"].dtype == "category":
         for word in log["user_id"].cat.categories.intersection(["NA", "N/A", "NaN", "nan", "NULL", "null", "None"]):
             rows = counted((log["user_id"] == word).sum(), "row")
             note(f"{table.name}: took {word!r}, on {rows}, for one user's id. Empty those cells if it means no user.")
     if (stars := cells.get("rating")) is not None:
         remedy = "Correct it, or leave the ratings unread with `columns` (--columns) rating=."
-        log["rating"] = read_numbers(stars, table, lambda at: table.at(stars, at), remedy)
+        log["rating"] = read_numbers(stars, table, partial(table.at, stars), remedy)
     if (times := cells.get("timestamp")) is not None:
-        log["timestamp"] = read_times(times, table, lambda at: table.at(times, at), dates)
+        log["timestamp"] = read_times(times, table, partial(table.at, times), dates)
     return log
 
-# %% ../../nbs/02_data/05_tables.ipynb #f025ba56
+# %% ../../nbs/02_data/05_tables.ipynb #19ec00a4
 def _numbered(names: Sequence[str]) -> list[str]:
     """The longest run of names that differ only in a number counting up from 0 or 1."""
     runs: dict[str, dict[int, str]] = defaultdict(dict)
@@ -119,6 +119,12 @@ def _numbered(names: Sequence[str]) -> list[str]:
     return [name for _, name in sorted(max(whole, key=len, default={}).items())]
 
 
+def _numeric(frame: pd.DataFrame) -> bool:
+    """Are the first cells of each column mostly numbers? Any other cell among them is then an error."""
+    head = frame.head(50).astype("str")
+    return all(cells.str.fullmatch(r"\s*\S?[0-9][-+0-9.,eE]*\s*").mean() >= 0.5 for _, cells in head.items())
+
+
 def _numeric_features(table: Table, rest: pd.DataFrame) -> tuple[Array | None, list[str]]:
     """The embedding or the flags among the columns `rest`, with the names of the columns that hold them."""
     for name, cells in rest.items():
@@ -127,7 +133,7 @@ def _numeric_features(table: Table, rest: pd.DataFrame) -> tuple[Array | None, l
                 raise InputError(f"{table.at(cells, uneven.argmax())}: the vectors differ in length. Make them equal.")
             return np.stack(cells.to_list()), [name]
     names = _numbered(list(rest.columns)) if table.headed else list(rest.columns)
-    if names and rest[names].iloc[0].astype("str").str.fullmatch(r"\s*[-+0-9.,eE]+\s*").all():
+    if names and _numeric(rest[names]):
         return np.column_stack(
             [read_numbers(rest[name], table, partial(table.at, rest[name])) for name in names]
         ), names
@@ -168,7 +174,7 @@ def read_items(source: Source, chosen: Mapping[str, str], quiet: bool = False) -
     table, roles, width = source, ["item_id", "title", "genres"], source.frame.shape[1]
     if not table.headed:
         chosen = {role: name for role, name in chosen.items() if role in roles[1:]}
-        numbers = table.frame.iloc[-1, 1:].astype("str").str.fullmatch(r"[-+0-9.,eE]+").all()
+        numbers = _numeric(table.frame.iloc[:, 1:])
         roles = roles[:1] if numbers and width > 2 else ["item_id", "genres"] if width == 2 else roles
         if width > 3 and not numbers and "genres" not in chosen:
             remedy = "Add a header, or number the columns with `columns` (--columns), as in title=2,genres=4."

@@ -31,7 +31,7 @@ def _refuse(bad: Array | pd.Series, cells: pd.Series, place: Place, cause: str) 
         cell = "" if cells.iloc[[at]].isna().all() and cells.dtype.kind != "f" else str(cells.iloc[at]).strip()
         raise InputError(f"{place(at)}: {repr(cell[:60]) if cell else 'an empty cell'} {cause}")
 
-# %% ../../nbs/02_data/03_values.ipynb #d6830904
+# %% ../../nbs/02_data/03_values.ipynb #3e5a1707
 def read_ids(cells: pd.Series, table: Table) -> pd.Series:
     """A column of ids, with missing values where there is none."""
 
@@ -44,7 +44,7 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
         values = cells.to_numpy(na_value=np.nan)
         unsafe = (np.abs(values) > 2.0 ** (np.finfo(values.dtype).nmant + 1) - 1) | (np.floor(values) < values)
         _refuse(unsafe, cells, place, "is a float that is no exact id. Load the ids as text or as integers.")
-        return cells.astype("Int64")
+        return cells.astype("Int64" if cells.hasnans else "int64")
     if pd.api.types.is_list_like(cells.iloc[0]):
         raise InputError(f"{place(0)} holds several values. Give each its own row, as `DataFrame.explode` does.")
     codes, distinct = pd.factorize(cells)
@@ -59,7 +59,7 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
             distinct = distinct.astype("int64")
     return pd.Series(pd.Categorical.from_codes(codes, distinct, validate=False), cells.index, name=cells.name)
 
-# %% ../../nbs/02_data/03_values.ipynb #40130717
+# %% ../../nbs/02_data/03_values.ipynb #e177075a
 def _style(group: str, point: str) -> str:
     return rf"[+-]?(([1-9][0-9]{{0,2}}({group}[0-9]{{3}})+|[0-9]+)({point}[0-9]*)?|{point}[0-9]+)([eE][+-]?[0-9]+)?"
 
@@ -81,7 +81,8 @@ def read_numbers(cells: pd.Series, table: Table, place: Place, remedy: str = "Co
     """A column of finite numbers."""
     values = _plain_numbers(cells)
     if values is None:
-        text = cells.astype("str").fillna("").str.strip().str.replace("[ '\xa0\u202f]([0-9]{3})", r"\1", regex=True)
+        text = cells.astype("str").fillna("").str.strip().str.replace("\N{MINUS SIGN}", "-")
+        text = text.str.replace("[ '\xa0\u202f]([0-9]{3})", r"\1", regex=True)
         points, commas = text.str.fullmatch(_style(",", r"\.")), text.str.fullmatch(_style(r"\.", ","))
         _refuse(~points & ~commas, cells, place, f"is not a number. {remedy}")
         if points.all() and commas.all() and table.delimiter != ";":

@@ -23,7 +23,7 @@ from ..data.files import Source
 from ..data.gather import gather, name_sources
 from ..rerank.names import get_reranker
 
-# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #081be6fe
+# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #9f0132b1
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given, users = pd.to_numeric(pd.Series(diversity), errors="coerce"), candidates.user_ids[candidates.users]
     if given.index.has_duplicates or given.index.hasnans:
@@ -61,7 +61,7 @@ def rerank(
     inputs = gather(name_sources(candidates, "candidates"), train=train, items=items, columns=columns, dates=dates)
     if len(inputs.lists) > 1:
         raise InputError(f"The candidates are of several systems: {', '.join(inputs.lists)}. Pass those of one.")
-    inputs.require(getattr(reranker, "needs", frozenset()), type(reranker).__name__)
+    inputs.require(getattr(reranker, "needs", {"distance"} & {*known}), type(reranker).__name__)
     ((name, lists),) = inputs.lists.items()
     if isinstance(diversity, Mapping | pd.Series):
         reranker = get_reranker(reranker, _for_each_user(diversity, lists))
