@@ -5,24 +5,36 @@
 # %% auto #0
 __all__ = ['DPP', 'SSD']
 
-# %% ../../nbs/05_rerank/03_dpp.ipynb #120a1c64
+# %% ../../nbs/05_rerank/03_dpp.ipynb #1f5d962c
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
-from ..core.similarity import Space, similarities
+from ..core.similarity import Space, inner_kernel, similarities
 from .greedy import Greedy, Trace, distance_reasons, need_space
 
-# %% ../../nbs/05_rerank/03_dpp.ipynb #f470fd8e
+# %% ../../nbs/05_rerank/03_dpp.ipynb #bcd0bdab
 _FLAT = 1e-10  # A smaller D is rounding error.
 
 
-@kernel
+@inner_kernel
+def _log(x: float) -> float:
+    """The logarithm of a positive number, in plain arithmetic that runs on four numbers at once; `np.log` does not."""
+    bits = np.float64(x).view(np.int64)
+    exponent = (bits - 0x3FE6A09E667F3BCD) >> 52  # x is 2^exponent times a number from sqrt(1/2) to sqrt(2).
+    rest = np.int64(bits - (exponent << 52)).view(np.float64)
+    s, series = (rest - 1) / (rest + 1), 2 / 19
+    for odd in range(17, 0, -2):  # ln(rest) = 2 (s + s^3/3 + s^5/5 + ...)
+        series = series * (s * s) + 2 / odd
+    return float(np.int32(exponent) * np.log(2) + s * series)
+
+
+@inner_kernel
 def _extend(space: Space, shifted: bool, items: Array, newest: int, first: int, step: int, work: Array) -> None:
     """Write the coordinate of `newest` into row `step`, given rows `first:step`. The last row holds 1 - D."""
     n, last = len(items), len(work) - 1
@@ -46,7 +58,7 @@ def _extend(space: Space, shifted: bool, items: Array, newest: int, first: int, 
         new[place] *= unit
         spanned[place] += new[place] * new[place]
 
-# %% ../../nbs/05_rerank/03_dpp.ipynb #35fb44a0
+# %% ../../nbs/05_rerank/03_dpp.ipynb #4dea0f09
 @dataclass(frozen=True)
 class DPP(Greedy):
     """Prefer candidates that add most to the volume spanned by the list."""
@@ -54,6 +66,7 @@ class DPP(Greedy):
     window: int = 0  # 2 or more; 0 for the whole list
     distance: str = "cosine"  # Or "jaccard"
     compiled = True
+    reads = ("distance",)
     once = True
 
     def __post_init__(self) -> None:
@@ -82,13 +95,13 @@ class DPP(Greedy):
             _extend(space, shifted, items, chosen[step], first, step, work)
         for place in range(len(items)):
             room = 1 - spanned[place]
-            out[place] = 0.0 if room == 1 else -np.inf if room <= _FLAT else np.log(room)
+            out[place] = _log(room) + (-np.inf if room <= _FLAT else 0 * room)  # 0 * NaN keeps the NaN.
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance, max(self.window - 1, 0))
 
-# %% ../../nbs/05_rerank/03_dpp.ipynb #fc3b01e0
+# %% ../../nbs/05_rerank/03_dpp.ipynb #f3962791
 @dataclass(frozen=True)
 class SSD(Greedy):
     """Prefer candidates with the longest residual against the last few listed items."""
@@ -96,6 +109,7 @@ class SSD(Greedy):
     window: int = 10
     stable: bool = True  # False for the plain form
     compiled = True
+    reads = ("distance",)
     once = True
 
     def __post_init__(self) -> None:

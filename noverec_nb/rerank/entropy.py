@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['item_directions', 'Entropy']
 
-# %% ../../nbs/05_rerank/09_entropy.ipynb #bd01324d
+# %% ../../nbs/05_rerank/09_entropy.ipynb #a48c37fb
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
-from .greedy import Greedy, Trace, fit_once, need_train, phrase
+from ..core.similarity import inner_kernel
+from .greedy import Greedy, Trace, fit_once, phrase
 from ..scorers.svd import SVD
 
-# %% ../../nbs/05_rerank/09_entropy.ipynb #60484326
+# %% ../../nbs/05_rerank/09_entropy.ipynb #b619e1a6
 def item_directions(train: Dataset, factors: int) -> Array:
     """Items by factors: unit vectors, or 0 for an item that the leading factors do not reach."""
     model = SVD(factors).fit(train)
@@ -28,7 +29,7 @@ def item_directions(train: Dataset, factors: int) -> Array:
     return np.ascontiguousarray(vectors / np.where(lengths > 1e-9, lengths, np.inf))
 
 
-@kernel
+@inner_kernel
 def _learn(vector: Array, work: Array) -> None:
     """Add one item to A, by Sherman and Morrison: A^-1 loses u u^T. The rows of `work` are A^-1, then u."""
     n, spread = len(vector), 1.0
@@ -52,6 +53,7 @@ class Entropy(Greedy):
     sigma: float = 1.0
     vectors: Array | None = None  # Items by factors, to use as they are in place of the fitted ones
     compiled = True
+    reads = ("train",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -62,7 +64,6 @@ class Entropy(Greedy):
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Array, Array, Array]:
         """The item vectors over sigma, fitted once for each `train`, and the histories."""
         if (vectors := self.vectors) is None:
-            need_train(train, "The entropy re-ranker")
             vectors = fit_once(item_directions, train, self.factors)
         elif np.ndim(vectors) != 2 or len(vectors) != train.n_items or not np.isfinite(vectors).all():
             raise InputError(f"`vectors` must be a finite matrix with a row for each of the {train.n_items} items.")

@@ -6,7 +6,7 @@
 __all__ = ['SCALES', 'Gain', 'Fitted', 'standardise', 'stretch', 'Trace', 'Greedy', 'need_train', 'need_space', 'fit_once',
            'phrase', 'item_names', 'distance_reasons', 'toy', 'spell']
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #e71d32be
+# %% ../../nbs/05_rerank/01_greedy.ipynb #0a866ec2
 import hashlib
 import inspect
 import sys
@@ -26,15 +26,15 @@ from ..core.interfaces import Reranker
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice
-from ..core.similarity import Space, item_space, similarities
+from ..core.similarity import Space, inner_kernel, item_space, similarities
 from ..metrics.example import example
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #f3d8f5bb
+# %% ../../nbs/05_rerank/01_greedy.ipynb #2e2cbbca
 SCALES = ("z", "z_once", "minmax", "raw")
 _Z, _Z_ONCE, _MINMAX, _RAW = range(4)
 
 
-@kernel
+@inner_kernel
 def _standardiser(values: Array, gains: Array) -> tuple[float, float]:
     """The mean of the values whose gain is not -inf, and one over their deviation; 0 if they are all equal."""
     first = 0
@@ -50,10 +50,7 @@ def _standardiser(values: Array, gains: Array) -> tuple[float, float]:
     return origin + mean, 1 / deviation if deviation > 1e-12 * abs(origin) else 0.0
 
 
-_standardiser.targetoptions["fastmath"] = {"reassoc"}  # type: ignore[attr-defined]  # Add four values at a time.
-
-
-@kernel
+@inner_kernel
 def standardise(values: Array, out: Array) -> None:
     """Write the z-score of each value into `out`; 0 if they are all equal."""
     mean, unit = _standardiser(values, values)
@@ -61,7 +58,7 @@ def standardise(values: Array, out: Array) -> None:
         out[place] = (values[place] - mean) * unit
 
 
-@kernel
+@inner_kernel
 def stretch(values: Array, out: Array) -> None:
     """Write the values, scaled to run from 0 to 1, into `out`; 1 if they are all equal."""
     low, high = values[0], values[0]
@@ -71,7 +68,7 @@ def stretch(values: Array, out: Array) -> None:
         out[place] = (values[place] - low) / (high - low) if high > low else 1.0
 
 
-@kernel
+@inner_kernel
 def _settle(gains: Array, chosen: Array) -> bool:
     """Rule out the chosen places, and give each NaN the least gain. Is any candidate still eligible?"""
     for place in chosen:
@@ -95,7 +92,7 @@ def _settle(gains: Array, chosen: Array) -> bool:
     return bool(eligible)
 
 
-@kernel
+@inner_kernel
 def _pick(scores: Array, gains: Array, chosen: Array, first: int, delta: float, scale: int, terms: Array) -> int:
     """The best place that is not yet chosen; `first` is the earliest. Its two terms and its gain go into `terms`."""
     eligible = _settle(gains, chosen)
@@ -114,7 +111,7 @@ def _pick(scores: Array, gains: Array, chosen: Array, first: int, delta: float, 
     return best
 
 
-@kernel
+@inner_kernel
 def _rescale(scores: Array, scale: int, out: Array) -> None:
     if scale == _Z_ONCE:
         standardise(scores, out)
@@ -124,7 +121,7 @@ def _rescale(scores: Array, scale: int, out: Array) -> None:
         for place in range(len(scores)):
             out[place] = scores[place]
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #2f4b4d2d
+# %% ../../nbs/05_rerank/01_greedy.ipynb #0741755c
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -166,7 +163,8 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
 
     if not compiled:
         return loop
-    register_jitable(error_model="numpy")(gain)
+    lean = {"_nrt": False, "forceinline": True} if cached else {}  # As `inner_kernel`: our own gains create no array.
+    register_jitable(error_model="numpy", **lean)(gain)
     loop.__qualname__, loop.__module__ = f"loop_{gain.__qualname__}", loop.__module__ if cached else "__main__"
     return kernel(loop)
 
@@ -189,10 +187,16 @@ class Greedy(Reranker):
 
     compiled: ClassVar[bool] = False  # Compile `gain` with numba?
     once: ClassVar[bool] = False  # Does the method define `z` as `z_once`?
+    reads: ClassVar[tuple[str, ...]] = ()  # Among "train", "features" and "distance" (features or train)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("scale", self.scale, SCALES)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The inputs that it cannot do without: `reads`, unless an option has a say."""
+        return frozenset(self.reads)
 
     @staticmethod
     @abstractmethod
@@ -209,6 +213,8 @@ class Greedy(Reranker):
 
     def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
         """Run the loop, and keep the terms behind each choice."""
+        if "train" in self.needs:
+            need_train(train, type(self).__name__)
         n, state = len(candidates), self.prepare(candidates, train, k)
         places, terms = np.full((n, k), -1, np.int32), np.full((n, k, 4), np.nan)
         lists = np.ascontiguousarray(candidates.items, np.int32), np.ascontiguousarray(candidates.scores, np.float64)

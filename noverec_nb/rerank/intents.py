@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['genre_names', 'ByGenre', 'tastes', 'XQuAD', 'IASelect', 'RxQuAD', 'PM2']
 
-# %% ../../nbs/05_rerank/05_intents.ipynb #305c3fa6
+# %% ../../nbs/05_rerank/05_intents.ipynb #5b06b249
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -13,13 +13,14 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share, note
+from ..core.similarity import inner_kernel
 from ..metrics.genres import by_blocks, genre_chances, genre_flags, genre_shares
-from .greedy import Greedy, Trace, need_train, phrase, stretch
+from .greedy import Greedy, Trace, phrase, stretch
 
-# %% ../../nbs/05_rerank/05_intents.ipynb #c91015f2
+# %% ../../nbs/05_rerank/05_intents.ipynb #a07301eb
 def genre_names(train: Dataset, cause: Array) -> Array:
     """The name of the genre in each `cause`, which counts genres from 1; "" for 0 and NaN."""
     names = train.feature_names or [f"genre {genre}" for genre in range(genre_flags(train).shape[1])]
@@ -31,6 +32,7 @@ class ByGenre(Greedy):
     """A greedy re-ranker whose gain reads `starts`, `genres` (the genres of each item) and `wanted`."""
 
     compiled = True
+    reads: ClassVar[tuple[str, ...]] = ("features",)
     because: ClassVar[str] = "it serves the taste for "  # The words before the genre in `reasons`
 
     @abstractmethod
@@ -64,12 +66,12 @@ def tastes(candidates: Lists, train: Dataset) -> Array:
         note("There are no training interactions, so every genre counts as equally wanted.")
     return genre_shares(train, candidates.users)
 
-# %% ../../nbs/05_rerank/05_intents.ipynb #c8841b99
+# %% ../../nbs/05_rerank/05_intents.ipynb #8323d5b2
 _SHARE, _SPLIT, _RELEVANCE = range(3)
 _WEIGHT, _TOTAL, _OFFSET, _CHANCE, _CAUSE = range(5)  # The rows of `work`
 
 
-@kernel
+@inner_kernel
 def _tabulate(starts: Array, genres: Array, items: Array, scores: Array, form: int, raw: bool, work: Array) -> None:
     """Lay out P(i|g) for each genre of each candidate, from the candidate's offset on."""
     worth, total, at = work[_CAUSE], work[_TOTAL], 0
@@ -88,7 +90,7 @@ def _tabulate(starts: Array, genres: Array, items: Array, scores: Array, form: i
             at += 1
 
 
-@kernel
+@inner_kernel
 def _weigh(starts: Array, genres: Array, items: Array, work: Array, out: Array) -> None:
     """Sum weight times P(i|g) over each candidate's genres, and keep the genre with the largest part."""
     at = np.uint64(0)
@@ -173,13 +175,14 @@ class RxQuAD(XQuAD):
         """The option `stop`."""
         return self.stop
 
-# %% ../../nbs/05_rerank/05_intents.ipynb #3f354079
+# %% ../../nbs/05_rerank/05_intents.ipynb #d0893a7c
 @dataclass(frozen=True)
 class PM2(XQuAD):
     """Share the ranks among genres in proportion to how likely they are."""
 
     focus: float = 0.5  # The weight of the genre that has the turn
     alpha: float = 0.5  # The weight of the user's own history in the votes, against everyone's
+    reads = ("features", "train")
     because = "it fills the share due to "
 
     def __post_init__(self) -> None:
@@ -194,7 +197,6 @@ class PM2(XQuAD):
 
     def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The votes."""
-        need_train(train, "PM-2")
         return genre_chances(train, candidates.users, self.alpha)
 
     @staticmethod

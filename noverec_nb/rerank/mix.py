@@ -5,26 +5,26 @@
 # %% auto #0
 __all__ = ['Binomial', 'Calibrated']
 
-# %% ../../nbs/05_rerank/07_mix.ipynb #a65e1f9d
+# %% ../../nbs/05_rerank/07_mix.ipynb #e63b0ae1
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share
+from ..core.similarity import inner_kernel
 from ..metrics.genres import genre_chances, genre_flags, genres_in_use, spread_shares
-from .greedy import need_train
 from .intents import ByGenre
 
-# %% ../../nbs/05_rerank/07_mix.ipynb #107dbada
+# %% ../../nbs/05_rerank/07_mix.ipynb #43e1741c
 _LOG_ZERO = -1e6  # Stands for the logarithm of 0, so that it can be subtracted again.
 _COUNT, _MISS, _TAIL, _NEXT, _SUMS, _CAUSE = range(6)  # The rows of `work`
 
 
-@kernel
+@inner_kernel
 def _log_tail(chance: float, count: int, k: int) -> float:
     """ln P(X >= count | X > 0), summed term by term: one minus the other tail would lose its digits."""
     if chance >= 1 or count <= 1:
@@ -46,6 +46,7 @@ class Binomial(ByGenre):
 
     alpha: float = 0.5  # The weight of the user's own history in p_g, against everyone's
     part: str = "diversity"  # Or one factor alone: "coverage", "nonredundancy"
+    reads = ("features", "train")
     because = "it brings in "
 
     def __post_init__(self) -> None:
@@ -55,7 +56,6 @@ class Binomial(ByGenre):
 
     def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The chance p_g of each genre."""
-        need_train(train, "The binomial re-ranker")
         return genre_chances(train, candidates.users, self.alpha)
 
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Any, ...]:
@@ -99,7 +99,7 @@ class Binomial(ByGenre):
             redundancy = (tails / listed if listed and tails > _LOG_ZERO / 2 else -np.inf) if with_redundancy else 0.0
             out[place], work[_CAUSE, place] = np.exp(coverage + redundancy), cause
 
-# %% ../../nbs/05_rerank/07_mix.ipynb #15eb1096
+# %% ../../nbs/05_rerank/07_mix.ipynb #2557d300
 _HELD, _WITHOUT, _SO_FAR = range(3)  # The rows of `work`, before the causes
 
 
@@ -108,11 +108,11 @@ class Calibrated(ByGenre):
     """Prefer candidates that bring the list's genre mix closest to that of the user's history."""
 
     weights: str = "none"  # Or weigh the history by "rating" or "recency"
+    reads = ("features", "train")
     because = "the list is short of "
 
     def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The mix P."""
-        need_train(train, "The calibrated re-ranker")
         return spread_shares(train, candidates.users, self.weights)
 
     def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:

@@ -18,7 +18,7 @@ from ..core.messages import check_choice
 from ..core.similarity import Space, similarities
 from .greedy import Greedy, Trace, distance_reasons, need_space
 
-# %% ../../nbs/05_rerank/02_mmr.ipynb #53205e3e
+# %% ../../nbs/05_rerank/02_mmr.ipynb #4e8a7506
 @dataclass(frozen=True)
 class MMR(Greedy):
     """Prefer candidates that are far from the items already listed."""
@@ -26,6 +26,7 @@ class MMR(Greedy):
     aggregate: str = "min"  # Or "mean" or "sum"
     distance: str = "cosine"  # Or "jaccard"
     compiled = True
+    reads = ("distance",)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -43,16 +44,19 @@ class MMR(Greedy):
     def gain(state: Any, row: int, items: Array, scores: Array, chosen: Array, work: Array, out: Array) -> None:
         """Only the distances to the newest item are computed at each rank."""
         space, add, average = state
+        so_far, count = work[0], work[1]
         if len(chosen) and space.kinds[items[chosen[-1]]] >= 0:
             similarities(space, items[chosen[-1]], items, out)
-            add = add or work[1, 0] == 0
-            work[1, 0] += 1
-            for place in range(len(items)):  # A candidate without features is NaN from the first sum on.
-                distance, so_far = 1 - out[place], work[0, place]
-                work[0, place] = so_far + distance if add else distance if distance < so_far else so_far
-        weight = 1 / max(work[1, 0], 1.0) if average else 1.0
+            if add or not count[0]:  # A candidate without features is NaN from here on.
+                for place in range(len(items)):
+                    so_far[place] += 1 - out[place]
+            else:
+                for place in range(len(items)):
+                    so_far[place] = min(so_far[place], 1 - out[place])
+            count[0] += 1
+        weight = 1 / max(count[0], 1.0) if average else 1.0
         for place in range(len(items)):
-            out[place] = work[0, place] * weight
+            out[place] = so_far[place] * weight
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
         """The nearest item above, and its distance."""

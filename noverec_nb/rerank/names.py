@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RERANKERS', 'get_reranker']
 
-# %% ../../nbs/05_rerank/19_names.ipynb #200426f3
+# %% ../../nbs/05_rerank/19_names.ipynb #391b8860
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.names import build
 from .bayes import Bayes
-from .coverage import DUM, coverage
+from .coverage import DUM, Submodular
 from .dpp import DPP, SSD
 from .entropy import Entropy
 from .intents import PM2, IASelect, RxQuAD, XQuAD
@@ -23,7 +23,7 @@ from .novelty import Novelty
 from .personal import Personal
 from .subprofile import SubProfile
 
-# %% ../../nbs/05_rerank/19_names.ipynb #fc79c23d
+# %% ../../nbs/05_rerank/19_names.ipynb #39beeb72
 RERANKERS: dict[str, Callable[..., Reranker]] = {
     "mmr": MMR,
     "maxsum": MaxSum,
@@ -35,7 +35,7 @@ RERANKERS: dict[str, Callable[..., Reranker]] = {
     "pm2": PM2,
     "binomial": Binomial,
     "dum": DUM,
-    "coverage": coverage,
+    "coverage": Submodular,
     "entropy": Entropy,
     "calibrated": Calibrated,
     "dpp": DPP,

@@ -18,7 +18,7 @@ from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..metrics.diversity import list_distance, profile_distance
 from ..metrics.novelty import free_discovery, inverse_popularity, popularity_complement
-from .greedy import Greedy, Trace, need_space, need_train, phrase, standardise
+from .greedy import Greedy, Trace, need_space, phrase, standardise
 
 # %% ../../nbs/05_rerank/04_novelty.ipynb #eb875602
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Pointwise(Greedy):
         for place in range(len(items)):
             out[place] = work[0, place]
 
-# %% ../../nbs/05_rerank/04_novelty.ipynb #e33b9e9d
+# %% ../../nbs/05_rerank/04_novelty.ipynb #b02c6314
 _BY_POPULARITY = {"pc": popularity_complement, "fd": free_discovery, "ip": inverse_popularity}
 
 
@@ -69,13 +69,17 @@ class Novelty(Pointwise):
         super().__post_init__()
         check_choice("measure", self.measure, [*_BY_POPULARITY, "pd", "mono"])
 
+    @property
+    def needs(self) -> frozenset[str]:
+        """Training interactions, distances or both."""
+        return frozenset({"pd": ["train", "distance"], "mono": ["distance"]}.get(self.measure, ["train"]))
+
     def values(self, candidates: Lists, train: Dataset) -> Array:
         """Each candidate's novelty."""
         if self.measure == "mono":
             need_space(train, self.distance, "`measure=mono`")
             ones = np.ones((1, candidates.items.shape[1]))
             return list_distance(candidates, train, self.distance, ones[0], ones)
-        need_train(train, "The novelty re-ranker")
         if self.measure == "pd":
             return profile_distance(candidates, train, self.distance)
         return _BY_POPULARITY[self.measure](candidates, train)

@@ -17,12 +17,12 @@ from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count, check_share
 from ..metrics.genres import genre_flags, genre_shares
-from .greedy import fit_once, need_train
+from .greedy import fit_once
 from .intents import ByGenre
 from ..scorers.names import get_scorer
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/05_rerank/06_subprofile.ipynb #5ed84299
+# %% ../../nbs/05_rerank/06_subprofile.ipynb #ca83b5db
 def _sub_profiles(train: Dataset, users: Array, genres: Array) -> Histories:
     """One history for each cell of `genres` (users by tastes, -1 for none): the user's items with that genre."""
     whole, n = train.histories(users), genres.shape[1]
@@ -50,6 +50,7 @@ class SubProfile(ByGenre):
     tastes: int = 5  # How many of the user's genres get a sub-profile
     form: str = "xquad"  # Or "rxquad"
     stop: float = 0.5  # Under "rxquad", the chance that one relevant item is enough
+    reads = ("features", "train")
     because = "it suits the user's history in "
 
     def __post_init__(self) -> None:
@@ -60,7 +61,6 @@ class SubProfile(ByGenre):
 
     def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The genre shares of the user's history."""
-        need_train(train, "The sub-profile re-ranker")
         return genre_shares(train, candidates.users)
 
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Any, ...]:
