@@ -21,6 +21,7 @@ FILES = {
     "test.csv": "user_id,item_id\nu1,a\nu2,b\n",
     "items.csv": "item_id,genres\na,A\nb,A\nc,B\n",
     "strangers.csv": "user_id,item_id,rank\n0,a,1\n",
+    "bare.csv": "u1,a,1\nu1,b,2\n",
     "positions.csv": "user_id,item_id,rank\nu1,0,1\n",
 }
 ODD = ["<script>", "$x^$", "[red]", "=1+1", "007"]
@@ -80,6 +81,10 @@ def test_ranks_win_over_scores_that_contradict_them():
     assert "contradict" in nr.evaluate(distances, "test.csv").notes[0]
 
 
+def test_columns_gives_the_ranks_of_a_file_without_a_header():
+    assert nr.evaluate("bare.csv", "test.csv", columns="rank=3")["MRR@10"].item() == 0.5
+
+
 def test_lists_without_a_hit_score_zero():
     assert nr.evaluate("positions.csv", "test.csv").iloc[0].tolist() == [0] * 6
 
@@ -94,6 +99,7 @@ def test_lists_without_a_hit_score_zero():
         ("evaluate good.csv --test test.csv --metrics NCDG", "no metric named 'NCDG'"),
         ("evaluate good.csv good.csv --test test.csv", "given twice"),
         ("evaluate test.csv --test test.csv", "neither scores nor ranks"),
+        ("evaluate bare.csv --test test.csv", "user=1,item=2,rank=3"),
         ("evaluate missing.csv --test test.csv", "missing.csv does not exist"),
         ("evaluate good.csv --test . --per-user out.csv", "is a folder"),
         ("evaluate good.csv --test test.csv --per-user test.csv", "one of the inputs"),

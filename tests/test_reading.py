@@ -83,6 +83,9 @@ SAME = {
             "%b %d, %Y %H:%M",
         ]
     },
+    "weekday and time first": dated("%a %H:%M %d/%m/%Y"),
+    "date and time apart": dated("%Y-%m-%d@%H:%M").replace("@", ",").replace("timestamp", "Date,Time"),
+    "title, no header": "Export of 2024\n" + BODY,
     "offsets": dated("%Y-%m-%d %H:%M%z", "America/New_York"),
 }
 
@@ -126,6 +129,12 @@ def test_ids_stay_as_typed(save, ids):
     ids = ids.split()
     data = nr.read(save("user_id,item_id\n" + "".join(f"u,{item}\n" for item in ids)))
     assert sorted(data.item_ids) == sorted(ids)
+
+
+@pytest.mark.parametrize("time", ["1704067200", "2024-01-01"])
+def test_a_third_column_of_times_is_no_rating(save, time):
+    data = nr.read(save(f"ann,a,{time}\n"))
+    assert data.ratings is None and data.timestamps.tolist() == [1704067200]
 
 
 def test_an_item_named_like_a_column_is_not_a_header(save):
@@ -185,6 +194,7 @@ def test_dates_settles_the_order_of_day_and_month(save, dates, day):
             {},
             "line 3, column 'date'.*day or the month first.*--dates",
         ),
+        ("user,item,date\nu,a,Mon 01/02/2024\n", {}, "day or the month first"),
         ("user,item,date\nu,a,24/01/31\n", {}, "day or the month first"),
         ("user,item,date\nu,a,13/01/2024\nu,b,01/13/2024\n", {}, "line 2, column 'date'.*not a date"),
         ("user,item,date\nu,a,13/01/2024\n", {"dates": "month-first"}, "not a date .month-first"),
@@ -242,6 +252,8 @@ FLAGS = [[1, 1], [0, 1], [0, 0]]
         "movieId,title,genres\n1,x,A|B\n2,y,B\n3,z,(no genres listed)\n",
         "1::Heat, The: II::A|B\n2::y::B\n3::z::\n",
         "1,A|B\n2,B\n3,\n",
+        "1|Heat|1995||1|1\n2|Up|2009||0|1\n3|It|2017||0|0\n",
+        'item_id,embedding\n1,"[1.0, 1.0]"\n2,[ 0.  1.]\n3,"[0, 0]"\n',
         'item_id,tags\n1,"A, B"\n2,B\n3\n',
         "item_id,genres\n1,\"['A', 'B']\"\n2,['B']\n3,[]\n",
         "userId,movieId,tag\n7,1,A\n8,1,A\n7,1,B\n7,2,B\n",
@@ -265,6 +277,8 @@ def test_an_items_table_is_the_catalogue(save):
     assert "the items table lacks 2 logged items" in data.notes[-1]
     with pytest.raises(nr.InputError, match="No item of data is in the items table"):
         nr.read(LOG, save("item_id,genres\nx,A\n", "items.csv"))
+    with pytest.raises(nr.InputError, match="not clear which columns are features"):
+        nr.read(LOG, save("1,1999,2.5\n2,2001,3.5\n", "items.csv"))
     with pytest.raises(nr.InputError, match="items.csv, line 2, column 'e1'"):
         nr.read(LOG, save("item_id,e0,e1\n1,0.5,\n2,0.5,0.5\n", "items.csv"))
 

@@ -88,7 +88,7 @@ def _unpacked(path: Path | zipfile.Path) -> tuple[bytes, str]:
     _check_size(path.name, len(data))
     return data, PurePath(path.stem).suffix.lower() if suffix in _UNPACK else suffix
 
-# %% ../../nbs/02_data/02_files.ipynb #c636906f
+# %% ../../nbs/02_data/02_files.ipynb #e094bd9c
 _COLONS = "\x1f"  # Stands in for MovieLens's "::", since parsers take one character.
 _DELIMITERS = ["\t", ";", _COLONS, ",", "|", " "]
 
@@ -108,7 +108,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 def _find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, str, bool]:
     """The table's first line, its separator, and whether that line is a header."""
-    filled = {at: line for at, line in enumerate(lines) if re.search(r"\w", line)}
+    filled = dict([(at, line) for at, line in enumerate(lines) if re.search(r"\w", line)][:30])
     named = {role: name for role, name in chosen.items() if name and not name.isdigit()}
     first, headers = min(filled), []
     for at, line in filled.items():
@@ -121,14 +121,16 @@ def _find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, str,
         leading = at == first and bool(ids) and (worded or found.get("item_id") == 0)
         if leading or (worded and len(found) > 1) or any(re.search("..id$", name) for name in ids):
             headers.append((delimiter != " ", len(found), -at, delimiter))
-    delimiter = _sniff([line[:500] for line in filled.values()])
+    delimiter = _sniff([line[:500] for line in filled.values()][-20:])
     if headers and (max(headers)[0] or delimiter in " ,"):
         return -max(headers)[2], max(headers)[3], True
-    rows = [_cells(line, delimiter) for line in filled.values()]
+    # A title is a sentence without the separator that later lines have.
+    first = next((at for at, line in filled.items() if delimiter in line or " " not in line.strip()), first)
+    rows = [_cells(line, delimiter) for at, line in filled.items() if at >= first]
     digits = [all(re.search(r"\d", cell) for cell in column) for column in zip(*rows[1:], strict=False)]
     return first, delimiter, any(digits) and not re.search(r"\d", filled[first])
 
-# %% ../../nbs/02_data/02_files.ipynb #8a5514f8
+# %% ../../nbs/02_data/02_files.ipynb #f9f3d1d3
 def _regular_rows(body: memoryview, delimiter: str, width: int, line: int) -> pd.DataFrame:
     names = [str(column) for column in range(width)]
     frame = pyarrow.csv.read_csv(
@@ -190,7 +192,7 @@ def _text_table(data: bytes, name: str, chosen: Mapping[str, str], unit: str = "
     if b"\0" in data[:64]:
         raise InputError(f"{name} is not text in UTF-8, UTF-16 or Latin-1. Save it as CSV in UTF-8, xlsx or Parquet.")
     _check_size(name, rows=data.count(b"\n") - 1)
-    head = data[:1_000_000].splitlines(keepends=True)[:30]
+    head = data[:1_000_000].splitlines(keepends=True)[:300]
     lines = [line[:100_000].decode(errors="ignore").rstrip("\r\n").replace("::", _COLONS) for line in head]
     if not re.search(r"\w", "".join(lines)):
         raise InputError(f"{name} is empty. Check the export that made it.")

@@ -15,7 +15,6 @@ from importlib import resources
 from pathlib import Path
 
 import pandas as pd
-from scipy import sparse
 
 from ..core.dataset import Dataset
 from ..core.messages import InputError, collect_notes, progress
@@ -81,7 +80,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/02_data/07_known.ipynb #0f18bfdc
+# %% ../../nbs/02_data/07_known.ipynb #0ac893a8
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -90,11 +89,10 @@ _GENRES_100K = (
 
 
 def _films_100k(files: Files) -> ItemTable:
-    table = open_table(files["u.item"], "items", {})
-    if table.frame.shape[1] != 24 or not (flags := table.frame.iloc[:, 5:]).isin(["0", "1"]).all(axis=None):
+    films = read_items(open_table(files["u.item"], "items", {}), {}, quiet=True)
+    if films is None or len(films.feature_names) != len(_GENRES_100K):
         raise InputError("u.item does not end in 19 genre flags. Use the file that GroupLens publishes.")
-    ids, titles = read_ids(table.frame["1"], table), table.frame["2"].to_numpy(dtype=object)
-    return ItemTable(ids, titles, sparse.csr_array(flags.to_numpy(dtype=float)), tuple(_GENRES_100K))
+    return replace(films, feature_names=tuple(_GENRES_100K))
 
 
 def _artists(files: Files) -> ItemTable:

@@ -18,9 +18,20 @@ from .files import Table
 from .tables import find_columns, note_columns
 from .values import read_ids, read_numbers
 
-# %% ../../nbs/02_data/10_ranked.ipynb #0b55cd3e
+# %% ../../nbs/02_data/10_ranked.ipynb #18df3672
+def _is_unclear(frame: pd.DataFrame) -> bool:
+    """Has it extra columns, or scores that count upwards like ranks? Those would turn each list upside down."""
+    if frame.shape[1] not in {3, 4}:
+        return len(frame.columns) > 4
+    steps = pd.to_numeric(frame["3"].head(1000), errors="coerce").groupby(frame["1"].head(1000)).diff().dropna()
+    return len(steps) > 0 and bool((steps == 1).all())
+
+
 def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
     """A clean `user_id, item_id[, score][, rank][, system]`."""
+    if not table.headed and not chosen.keys() & {"score", "rank"} and _is_unclear(table.frame):
+        remedy = "Add a header, or number the columns with `columns` (--columns), as in user=1,item=2,rank=3."
+        raise InputError(f"{table.name} has no header, and does not look like user_id, item_id, score, rank. {remedy}")
     cells = find_columns(table, ["user_id", "item_id", "score", "rank", "system"][: 4 + table.headed], chosen)
     if not cells.keys() & {"score", "rank"}:
         remedy = "Add one, or name it with `columns` (--columns), as in score=NAME."

@@ -25,7 +25,16 @@ from .columns import ColumnSpec, match_roles, parse_columns, plain
 from .files import Source, Table, is_file, open_table
 from .values import read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/05_tables.ipynb #11abe351
+# %% ../../nbs/02_data/05_tables.ipynb #4e0c7efa
+_NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
+
+
+def _mostly(frame: pd.DataFrame, pattern: str) -> bool:
+    """Do most of the first cells of each column match? One that does not is then an error, not a change of kind."""
+    head = frame.head(50).astype("str")
+    return all(cells.str.strip().str.fullmatch(pattern).mean() >= 0.5 for _, cells in head.items())
+
+
 def _blank(cells: pd.Series) -> bool:
     return all(part.astype("str").fillna("").str.strip().eq("").all() for part in [cells.iloc[:1], cells])
 
@@ -72,7 +81,9 @@ def open_tables(sources: Mapping[str, Source], columns: ColumnSpec) -> tuple[dic
             if all(kind.kind == "f" for kind in source.dtypes) and not match_roles(source.columns, ["item_id"], chosen):
                 source = source.rename_axis("item_id")
         matrix = name == "items" and (isinstance(source, np.ndarray) or sparse.issparse(source))
-        ready = source is None or matrix or isinstance(source, Dataset | ItemTable)
+        ready = (
+            (source is None and name in {"train", "test", "items"}) or matrix or isinstance(source, Dataset | ItemTable)
+        )
         opened[name] = source if ready else open_table(source, name, chosen)
     names = [name for table in opened.values() if isinstance(table, Table) for name in table.frame.columns]
     if absent := [name for name in chosen.values() if name and plain(name) not in map(plain, names)]:
@@ -81,17 +92,28 @@ def open_tables(sources: Mapping[str, Source], columns: ColumnSpec) -> tuple[dic
         raise InputError(f"`columns` (--columns) names {absent[0]!r}, which is not in {files}. Choose from: {there}.")
     return opened, chosen
 
-# %% ../../nbs/02_data/05_tables.ipynb #ecdb7ffa
+# %% ../../nbs/02_data/05_tables.ipynb #5f48e76d
 def read_log(table: Table, chosen: Mapping[str, str], dates: str | None = None, quiet: bool = False) -> pd.DataFrame:
     """A clean `user_id, item_id[, rating][, timestamp]`. `quiet` leaves out the note on the columns."""
-    cells = find_columns(table, ["user_id", "item_id", "rating", "timestamp"], chosen)
+    roles, frame = ["user_id", "item_id", "rating", "timestamp"], table.frame
+    if not table.headed and frame.shape[1] == 3 and "rating" not in chosen:
+        if frame["3"].head(50).astype("str").str.match(r"\s*([0-9]{9}|[0-9]+[./-][0-9]+[./-][0-9])").all():
+            roles.remove("rating")
+    cells = find_columns(table, roles, chosen)
+    read_as = {role: column.name for role, column in cells.items()}
+    clock = [name for name in frame if plain(name) == "time" and name != read_as.get("timestamp", name)]
+    if clock := [name for name in clock[:1] if _mostly(frame[[name]], r"[0-9]+:[0-9]{2}.*")]:
+        day = cells["timestamp"].astype("str").str.removesuffix(" 00:00:00")  # As a workbook gives a date.
+        if _mostly(day.to_frame(), "[^:]*[^0-9:][^:]*"):
+            cells["timestamp"] = (day + " " + frame[clock[0]].astype("str").fillna("")).rename(day.name)
+            read_as["time of day"] = clock[0]
     log = pd.DataFrame({role: read_ids(cells[role], table) for role in ["user_id", "item_id"]})
     whole = log.notna().all(axis=1).to_numpy()
     if not whole.any():
         role = "user_id" if log["user_id"].isna().all() else "item_id"
         raise InputError(f"{table.at(cells[role], 0)}: no row has both a user and an item. Check the export.")
     if not quiet:
-        note_columns(table, {role: column.name for role, column in cells.items()})
+        note_columns(table, read_as)
     if not whole.all():  # The ids are read again, since a word such as "Total" may have kept them text.
         first = f"the first is {table.unit} {log.index[whole.argmin()]}"
         note(f"{table.name}: left out {counted((~whole).sum(), 'row')} without a user or an item; {first}.")
@@ -108,7 +130,7 @@ def read_log(table: Table, chosen: Mapping[str, str], dates: str | None = None, 
         log["timestamp"] = read_times(times, table, partial(table.at, times), dates)
     return log
 
-# %% ../../nbs/02_data/05_tables.ipynb #19ec00a4
+# %% ../../nbs/02_data/05_tables.ipynb #97d66e7c
 def _numbered(names: Sequence[str]) -> list[str]:
     """The longest run of names that differ only in a number counting up from 0 or 1."""
     runs: dict[str, dict[int, str]] = defaultdict(dict)
@@ -119,26 +141,44 @@ def _numbered(names: Sequence[str]) -> list[str]:
     return [name for _, name in sorted(max(whole, key=len, default={}).items())]
 
 
-def _numeric(frame: pd.DataFrame) -> bool:
-    """Are the first cells of each column mostly numbers? Any other cell among them is then an error."""
-    head = frame.head(50).astype("str")
-    return all(cells.str.fullmatch(r"\s*\S?[0-9][-+0-9.,eE]*\s*").mean() >= 0.5 for _, cells in head.items())
+def _flags(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame.loc[:, frame.isin([0, 1, "0", "1", "0.0", "1.0"]).all()]
 
 
 def _numeric_features(table: Table, rest: pd.DataFrame) -> tuple[Array | None, list[str]]:
     """The embedding or the flags among the columns `rest`, with the names of the columns that hold them."""
     for name, cells in rest.items():
-        if np.ndim(cells.iloc[0]) == 1 and np.asarray(cells.iloc[0]).dtype.kind == "f":
-            if (uneven := cells.str.len() != len(cells.iloc[0])).any():
-                raise InputError(f"{table.at(cells, uneven.argmax())}: the vectors differ in length. Make them equal.")
-            return np.stack(cells.to_list()), [name]
+        if _mostly(cells.to_frame(), rf"\[\s*{_NUMBER}\s[-+0-9.,eE\s]+\]") and isinstance(cells.iloc[0], str):
+            cells = cells.str.strip("[] ").str.replace(",", " ").str.split()  # Vectors, as pandas writes them.
+        elif np.ndim(cells.iloc[0]) != 1 or np.asarray(cells.iloc[0]).dtype.kind not in "if":
+            continue
+        if (uneven := cells.str.len() != len(cells.iloc[0])).any():
+            raise InputError(f"{table.at(cells, uneven.argmax())}: the vectors differ in length. Make them equal.")
+        values = cells.explode().infer_objects()
+        return read_numbers(values, table, partial(table.at, values)).reshape(len(cells), -1), [name]
     names = _numbered(list(rest.columns)) if table.headed else list(rest.columns)
-    if names and _numeric(rest[names]):
-        return np.column_stack(
-            [read_numbers(rest[name], table, partial(table.at, rest[name])) for name in names]
-        ), names
-    flags = rest.loc[:, rest.isin([0, 1, "0", "1", "0.0", "1.0"]).all()]
+    if names and _mostly(rest[names], _NUMBER):
+        columns = [read_numbers(rest[name], table, partial(table.at, rest[name])) for name in names]
+        return np.column_stack(columns), names
+    flags = _flags(rest)
     return (flags.to_numpy(dtype=float), list(flags.columns)) if flags.shape[1] > 1 else (None, [])
+
+
+def _unnamed_roles(table: Table, chosen: Mapping[str, str]) -> list[str]:
+    """The roles of the first columns of an items table without a header."""
+    rest = table.frame.iloc[:, 1:]
+    years = any(_mostly(rest[[name]], r"(19|20)[0-9]{2}(\.0)?") for name in rest)
+    if rest.shape[1] > 1 and _mostly(rest, _NUMBER):
+        if not years:
+            return ["item_id"]
+    elif rest.shape[1] <= 2:
+        return ["item_id", "genres"] if rest.shape[1] == 1 and "title" not in chosen else ["item_id", "title", "genres"]
+    elif _flags(rest).shape[1] > 1 and "genres" not in chosen:  # As in MovieLens 100K.
+        return ["item_id", "title"]
+    if "genres" not in chosen:
+        remedy = "Add a header, or number the columns with `columns` (--columns), as in title=2,genres=4."
+        raise InputError(f"{table.name} has no header, and it is not clear which columns are features. {remedy}")
+    return ["item_id", "title", "genres"]
 
 
 def _genre_text(cells: pd.Series) -> pd.Series:
@@ -171,14 +211,10 @@ def read_items(source: Source, chosen: Mapping[str, str], quiet: bool = False) -
         return ItemTable(ids, source.titles, source.features, source.feature_names, source.catalogue)
     if not isinstance(source, Table):
         return _from_matrix(pd.Series(np.arange(source.shape[0])), source, [], "`items`")
-    table, roles, width = source, ["item_id", "title", "genres"], source.frame.shape[1]
-    if not table.headed:
-        chosen = {role: name for role, name in chosen.items() if role in roles[1:]}
-        numbers = _numeric(table.frame.iloc[:, 1:])
-        roles = roles[:1] if numbers and width > 2 else ["item_id", "genres"] if width == 2 else roles
-        if width > 3 and not numbers and "genres" not in chosen:
-            remedy = "Add a header, or number the columns with `columns` (--columns), as in title=2,genres=4."
-            raise InputError(f"{table.name} has {width} columns and no header. {remedy}")
+    table, roles = source, ["item_id", "title", "genres"]
+    if not table.headed:  # The id comes first: a number given for it is the log's.
+        chosen = {role: name for role, name in chosen.items() if role != "item_id"}
+        roles = _unnamed_roles(table, chosen)
     cells = find_columns(table, roles, chosen)
     read_as = {role: column.name for role, column in cells.items()}
     ids = read_ids(cells["item_id"], table)
@@ -207,6 +243,8 @@ def read_items(source: Source, chosen: Mapping[str, str], quiet: bool = False) -
         return replace(items, partial=True)
     if repeats := len(frame) - len(items.ids):
         note(f"{table.name}: merged {counted(repeats, 'repeated row')} into another of the same item.")
+    if items.features is not None and items.features.nnz > 20 and items.features.sum(axis=0).max() == 1:
+        note(f"{table.name}: no two items share a genre. Check that column {read_as['genres']!r} holds genres.")
     if matrix is None:
         return items
     vectors = _from_matrix(items.ids, matrix, names, table.name)

@@ -59,7 +59,7 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
             distinct = distinct.astype("int64")
     return pd.Series(pd.Categorical.from_codes(codes, distinct, validate=False), cells.index, name=cells.name)
 
-# %% ../../nbs/02_data/03_values.ipynb #e177075a
+# %% ../../nbs/02_data/03_values.ipynb #1499df10
 def _style(group: str, point: str) -> str:
     return rf"[+-]?(([1-9][0-9]{{0,2}}({group}[0-9]{{3}})+|[0-9]+)({point}[0-9]*)?|{point}[0-9]+)([eE][+-]?[0-9]+)?"
 
@@ -93,10 +93,11 @@ def read_numbers(cells: pd.Series, table: Table, place: Place, remedy: str = "Co
         if commas.all() and text.str.contains(",").any():
             text = text.str.replace(".", "").str.replace(",", ".")
         values = pd.to_numeric(text.str.replace(",", "")).to_numpy()
+        values = values if values.dtype.kind == "i" else values.astype(float)
     _refuse(~np.isfinite(values), cells, place, f"is not a finite number. {remedy}")
     return np.asarray(values)
 
-# %% ../../nbs/02_data/03_values.ipynb #0e2d2011
+# %% ../../nbs/02_data/03_values.ipynb #da8fe4c9
 _DAY_AND_MONTH = r"^([0-9]{1,2})[./-] ?([0-9]{1,2})[./-] ?([0-9]{4}|[0-9]{2})\b,?"
 
 
@@ -119,6 +120,8 @@ def _parse_dates(text: pd.Series, place: Place, dates: str | None) -> pd.Series:
             return pd.to_datetime(text, format=dates, utc=True, errors="coerce")
         except (ValueError, re.error) as error:
             raise InputError(f"`dates` is {dates!r}: {error}. Pass a format like %d/%m/%Y.") from None
+    # A date written in numbers moves in front of a weekday or a time, so that its order is settled below.
+    text = text.str.replace(r"^(.+?),?\s+([0-9]{1,2}[./-][0-9]{1,2}[./-][0-9]{2,4})\b", r"\2 \1", regex=True)
     if (short := text.str.match(_DAY_AND_MONTH)).any():
         rows = np.flatnonzero(short)
         day_first = dates == "day-first" if dates else _day_comes_first(text[short], lambda at: place(rows[at]))

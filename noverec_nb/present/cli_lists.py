@@ -15,7 +15,7 @@ import typer
 from ..core.messages import InputError
 from .terminal import Columns, Dates, command, print_table
 
-# %% ../../nbs/08_present/11_cli_lists.ipynb #9a5c892c
+# %% ../../nbs/08_present/11_cli_lists.ipynb #75866739
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -40,7 +40,7 @@ def evaluate(
     columns: Columns = None,
     dates: Dates = None,
 ) -> None:
-    """Measure a model's lists; with several files, compare each with the first."""
+    """Measure a model's lists. With several files, compare each with the first."""
     from noverec_nb.experiment.evaluate import evaluate
     from noverec_nb.present.files import check_output, write_table
 
