@@ -34,7 +34,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #b4fb059b
+# %% ../../nbs/03_scorers/01_recommend.ipynb #c7bfb6c1
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -63,11 +63,11 @@ def recommend_block(scorer: Scorer, data: Dataset, histories: Histories, k: int)
     return Lists(histories.users, *top_k(scores, k), data.user_ids, data.item_ids)
 
 
-def note_gaps(lists: Lists, data: Dataset, k: int) -> None:
+def note_gaps(history_lengths: Array, list_lengths: Array, k: int) -> None:
     """Count the users who got the popularity list, and those whose list is short."""
-    if cold := np.count_nonzero(data.activity[lists.users] == 0):
+    if cold := np.count_nonzero(history_lengths == 0):
         note(f"{counted(cold, 'user')} without a history got the popularity list.")
-    if short := np.count_nonzero(lists.lengths < k):
+    if short := np.count_nonzero(list_lengths < k):
         note(f"{counted(short, 'short list')}: fewer than {k} unseen items could be recommended.")
 
 
@@ -76,10 +76,12 @@ def recommend(
     data: Dataset,  # Gives the histories and the catalogue
     k: int = 10,
     users: Array | None = None,  # User codes; by default all
+    quiet: bool = False,  # Leave out the notes on short lists and users without a history
 ) -> Lists:
     """The `k` best unseen items for each user."""
     check_count("k", k)
     blocks = user_blocks(np.arange(data.n_users) if users is None else users, data.n_items)
     lists = stack(in_parallel(lambda block: recommend_block(scorer, data, data.histories(block), k), blocks))
-    note_gaps(lists, data, k)
+    if not quiet:
+        note_gaps(data.activity[lists.users], lists.lengths, k)
     return lists
