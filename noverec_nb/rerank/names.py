@@ -12,16 +12,24 @@ from dataclasses import replace
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.names import build
+from .aggregate import ExpectedHits, Fusion, MaxFlow, RankingThreshold
 from .bayes import Bayes
 from .coverage import DUM, Submodular
+from .curiosity import Curiosity, SocialCuriosity
 from .dpp import DPP, SSD
 from .entropy import Entropy
+from .factor_rankers import DiversifiedCF, Pairwise
+from .grid import Grid
+from .heuristics import BoundedGreedy, CoverTree, Swap, Threshold, TopicDiversification, TrustRegion
 from .intents import PM2, IASelect, RxQuAD, XQuAD
+from .learned_dpp import LearnedDPP, ParametricDPP
 from .mix import Binomial, Calibrated
 from .mmr import MMR, MaxSum
 from .novelty import Novelty
 from .personal import Personal
+from .relational import Relational
 from .subprofile import SubProfile
+from .temporal import ImpressionDiscount, RandomReplacement
 
 # %% ../../nbs/05_rerank/19_names.ipynb #39beeb72
 RERANKERS: dict[str, Callable[..., Reranker]] = {
@@ -42,6 +50,26 @@ RERANKERS: dict[str, Callable[..., Reranker]] = {
     "ssd": SSD,
     "bayes": Bayes,
     "personal": Personal,
+    "bounded": BoundedGreedy,
+    "topic": TopicDiversification,
+    "swap": Swap,
+    "threshold": Threshold,
+    "cover-tree": CoverTree,
+    "trust-region": TrustRegion,
+    "ranking-threshold": RankingThreshold,
+    "max-flow": MaxFlow,
+    "expected-hits": ExpectedHits,
+    "fusion": Fusion,
+    "relational": Relational,
+    "dcf": DiversifiedCF,
+    "pairwise": Pairwise,
+    "parametric-dpp": ParametricDPP,
+    "learned-dpp": LearnedDPP,
+    "random-replacement": RandomReplacement,
+    "impressions": ImpressionDiscount,
+    "grid": Grid,
+    "curiosity": Curiosity,
+    "social-curiosity": SocialCuriosity,
 }
 
 

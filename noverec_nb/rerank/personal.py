@@ -44,7 +44,7 @@ def profile_ild(train: Dataset) -> Array:
     alike = np.concatenate([(train.matrix[block] @ vectors).power(2).sum(axis=1) for block in blocks])
     return np.asarray(1 - (alike - own) / np.where(sizes > 1, sizes * (sizes - 1.0), np.nan))
 
-# %% ../../nbs/05_rerank/13_personal.ipynb #d93f1657
+# %% ../../nbs/05_rerank/13_personal.ipynb #1aa90897
 def _shuffled(values: Array, seed: int | None) -> Array:
     known, values = ~np.isnan(values), values.copy()
     if seed is not None:
@@ -94,6 +94,11 @@ class Personal(Greedy):
     def needs_all_users(self) -> bool:
         """Only if the wrapped re-ranker does."""
         return bool(getattr(self.wrapped(0.0), "needs_all_users", False))
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """Training interactions, and what the wrapped re-ranker needs."""
+        return frozenset({"train", *getattr(self.wrapped(0.0), "needs", ())})
 
     def diversities(self, candidates: Lists, train: Dataset, k: int = 10) -> Array:
         """The `diversity` of each row of `candidates`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/19_names.ipynb #aec5e6d2
+# %% ../../nbs/03_scorers/19_names.ipynb #39e6c40c
 from collections.abc import Callable
 
 from ..core.interfaces import Scorer
@@ -13,6 +13,7 @@ from ..core.names import build
 from .bayes import Bayes
 from .bpr import BPR
 from .content import Content
+from .dpp_kernels import BasketDPP
 from .ease import EASE
 from .factorisation import BiasedMF, SVDpp
 from .factors import IALS, PLSA
@@ -26,7 +27,7 @@ from .recommend import Popularity
 from .svd import SVD
 from .walks import RP3beta
 
-# %% ../../nbs/03_scorers/19_names.ipynb #241d34a9
+# %% ../../nbs/03_scorers/19_names.ipynb #7af7fa1e
 def _bayes(scorer: str = "itemknn", diversity: float = 0.3) -> Bayes:
     return Bayes(get_scorer(scorer.replace("/", ":")), diversity)
 
@@ -54,6 +55,7 @@ SCORERS: dict[str, Callable[..., Scorer]] = {
     "biased-mf": BiasedMF,
     "svdpp": SVDpp,
     "bpr": BPR,
+    "basket-dpp": BasketDPP,
 }
 
 
