@@ -87,7 +87,10 @@ def direct_list(method, delta, d, s, k):
         for new in everyone[k:]:
             weakest = min(chosen, key=lambda i: (d[i, chosen].sum().round(9), -i))
             swapped = [new if i == weakest else i for i in chosen]
-            if d[np.ix_(swapped, swapped)].sum() > d[np.ix_(chosen, chosen)].sum() + 1e-9 and s[weakest] - s[new] < delta:
+            if (
+                d[np.ix_(swapped, swapped)].sum() > d[np.ix_(chosen, chosen)].sum() + 1e-9
+                and s[weakest] - s[new] < delta
+            ):
                 chosen = swapped
         return sorted(chosen)
     if method in ["threshold", "cover-tree"]:
@@ -298,7 +301,9 @@ def test_the_future_changes_no_earlier_window(timed):
 
 def test_switching_follows_the_last_visit(timed):
     models = ["popularity", "itemknn"]
-    table = replay_windows(timed, {"best": best_recent(*models), **{name: fixed(name) for name in models}}, range(6, 13))
+    table = replay_windows(
+        timed, {"best": best_recent(*models), **{name: fixed(name) for name in models}}, range(6, 13)
+    )
     accuracy = table.pivot(index=["user_id", "window"], columns="system", values=NDCG().label)
     ahead = (accuracy["itemknn"] > accuracy["popularity"]).groupby("user_id").shift(fill_value=False)
     assert ahead.any() and accuracy["best"].equals(accuracy["itemknn"].where(ahead, accuracy["popularity"]))
