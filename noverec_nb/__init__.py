@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/08_present/19_api.ipynb #02054c96
+# %% ../nbs/08_present/19_api.ipynb #6c8ffd67
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -18,12 +18,18 @@ if TYPE_CHECKING:
     from noverec_nb.experiment.evaluate import evaluate as evaluate
     from noverec_nb.experiment.rerank_lists import blend as blend
     from noverec_nb.experiment.rerank_lists import rerank as rerank
+    from noverec_nb.experiment.tune import tune as tune
+    from noverec_nb.present.result import Result as Result
+    from noverec_nb.present.result import run as run
 
-# %% ../nbs/08_present/19_api.ipynb #8b433ccc
+# %% ../nbs/08_present/19_api.ipynb #54d8699b
 _HOMES = {
     "Dataset": "core.dataset",
     "InputError": "core.messages",
     "Lists": "core.lists",
+    "Result": "present.result",
+    "run": "present.result",
+    "tune": "experiment.tune",
     "load": "data.known",
     "read": "data.read",
     "evaluate": "experiment.evaluate",

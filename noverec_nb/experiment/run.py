@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNPRUNED_ITEMS', 'Plan', 'make_plan', 'Choices', 'choose', 'run_experiment']
 
-# %% ../../nbs/06_experiment/14_run.ipynb #1e101238
+# %% ../../nbs/06_experiment/14_run.ipynb #0c04b4ea
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
@@ -22,7 +22,7 @@ from ..data.splits import Split, keep_active
 from .accurate import OWN_PARAMETERS, tune_blend, tune_signal
 from .paper import HYBRID_SIGNALS, tune_hybrid, tune_mmr
 from .pool import Ranker, System
-from .protocol import GOALS, Options, get_methods, make_split, names_of
+from .protocol import GOALS, Options, make_split, name_methods, names_of
 from .recommender import explained
 from .record import FORMAT, Record, checksum, plain
 from .search import Bench, frontier, search_budget
@@ -31,12 +31,12 @@ from .statistics import Measurements, compare, means, measure
 from ..metrics.fairness import GROUPS, user_groups
 from ..metrics.names import DEFAULT_METRICS, get_metrics
 from ..rerank.greedy import item_names
-from ..rerank.mmr import MMR
+from ..rerank.names import get_reranker
 from ..scorers.hybrid import fit_all
 from ..scorers.names import get_scorer
 from ..scorers.recommend import note_gaps
 
-# %% ../../nbs/06_experiment/14_run.ipynb #08658012
+# %% ../../nbs/06_experiment/14_run.ipynb #b90ebd21
 UNPRUNED_ITEMS = 20_000
 
 
@@ -46,9 +46,14 @@ class Plan:
 
     options: Options
     signals: dict[str, str | Scorer]
-    methods: dict[str, Reranker]
+    methods: dict[str, str | Reranker]  # The paper's MMR, then those that the budgeted search may use
     goals: list[Metric]
     metrics: list[Metric]
+
+    @property
+    def rerankers(self) -> dict[str, Reranker]:
+        """`methods`, built."""
+        return {name: get_reranker(method) for name, method in self.methods.items()}
 
 
 def make_plan(data: Dataset, options: Options) -> Plan:
@@ -76,15 +81,19 @@ def make_plan(data: Dataset, options: Options) -> Plan:
     if not goals:
         raise InputError("`goals` is empty. Name at least one metric to raise.")
     metrics = get_metrics([*DEFAULT_METRICS, "Gini", *goals, *names_of(options.metrics)], options.k)
-    return Plan(options, {**signals, **extra}, get_methods(options.methods), goals, metrics)
+    methods = {"paper-mmr": "mmr:scale=raw" if options.preset == "paper" else "mmr", **name_methods(options.methods)}
+    plan = Plan(options, {**signals, **extra}, methods, goals, metrics)
+    for name, part in {**{metric.label: metric for metric in metrics}, **plan.rerankers}.items():
+        if "features" in getattr(part, "needs", ()) and data.features is None:
+            raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
+    return plan
 
-# %% ../../nbs/06_experiment/14_run.ipynb #9a4dda33
+# %% ../../nbs/06_experiment/14_run.ipynb #b101679c
 @dataclass(frozen=True)
 class Choices:
     """All that validation decided."""
 
     signals: dict[str, str | Scorer]  # With their chosen parameters
-    methods: dict[str, Reranker]
     systems: dict[str, System]
     frontier: list[System]
     validation: dict[str, dict[str, float]]  # The mean metrics of the systems, then of the frontier's points
@@ -108,7 +117,7 @@ def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
         signals[name], fitted[name], table = tune_signal(name, train, validation, users, plan.metrics)
         tables.append(table)
 
-    methods = {**plan.methods, "paper-mmr": MMR(scale="raw" if options.preset == "paper" else "z")}
+    methods = plan.rerankers
     server, baseline = Server(fitted, Ranker(train, options.k, methods)), System({"itemknn": 1.0}, {"itemknn": 1.0})
     five = _shares({name: 1 for name in HYBRID_SIGNALS if name in signals})
     everything = _shares({name: {"content": 0, "novelty": 0, "popularity": 0.25}.get(name, 1) for name in signals})
@@ -129,7 +138,9 @@ def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
         blends.append(_shares(adventurous))
     server.learn_exposures([replace(accurate, weights=weights, correction=1) for weights in blends], options.seed)
     on_all = replace(on_all)  # A new object, so that a cluster is sent the exposures too.
-    discovery, grid, probes = search_budget(on_all, accurate, plan.goals, options.budget, plan.methods, blends)
+    discovery, grid, probes = search_budget(
+        on_all, accurate, plan.goals, options.budget, dict([*methods.items()][1:]), blends
+    )
 
     systems = {"itemknn": baseline, **hybrids, **mmrs, "accurate": accurate, "discovery": discovery}
     points = [grid.systems[row] for row in frontier(grid.table, on_all.accuracy)]
@@ -140,9 +151,9 @@ def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
     trials = pd.concat([*(trials.table for trials in searches), *tables], ignore_index=True)
     last = [*(metric.label for metric in plan.metrics), "balance", "within_budget"]
     trials = trials[[*trials.columns.drop(last), *last]].astype({"method": "str", "within_budget": "boolean"})
-    return Choices(signals, methods, systems, points, results, trials)
+    return Choices(signals, systems, points, results, trials)
 
-# %% ../../nbs/06_experiment/14_run.ipynb #f0155665
+# %% ../../nbs/06_experiment/14_run.ipynb #835035a6
 def _by_group(results: Mapping[str, Measurements], groups: np.ndarray) -> pd.DataFrame:
     rows = []
     for name, measurements in results.items():
@@ -191,7 +202,7 @@ def run_experiment(data: Dataset, options: Options) -> Record:
 
         known, users = split.train if options.preset == "paper" else split.known, np.flatnonzero(split.test.activity)
         fitted = fit_all({name: get_scorer(each) for name, each in chosen.signals.items()}, known, "Refitting")
-        server = Server(fitted, Ranker(known, options.k, chosen.methods))
+        server = Server(fitted, Ranker(known, options.k, plan.rerankers))
         systems = dict(zip(chosen.validation, [*chosen.systems.values(), *chosen.frontier], strict=True))
         server.learn_exposures([chosen.systems["discovery"], *chosen.frontier], options.seed)
         lists = dict(zip(systems, server.lists(list(systems.values()), users, "Scoring test users"), strict=True))
@@ -213,18 +224,18 @@ def run_experiment(data: Dataset, options: Options) -> Record:
     shown = table[table["system"].isin(["itemknn", "accurate", "discovery"]) | ~table["system"].isin(chosen.systems)]
     heldout = {"validation": split.validation, "test": split.test}
     given = {field.name: getattr(options, field.name) for field in fields(options)}
-    specs = {name: each if isinstance(each, str) else None for name, each in chosen.signals.items()}
     info = {
         "format": FORMAT,
         "options": given
         | {"goals": [goal.label for goal in plan.goals], "metrics": [metric.label for metric in plan.metrics]}
-        | {"methods": list(plan.methods), "signals": list(plan.signals)},
+        | {"methods": list(plan.methods)[1:], "signals": list(plan.signals)},
         "seed": options.seed,
         "data": {"name": data.name, "checksum": source, "test_users": len(users), "protocol": split.protocol},
         "versions": {
             name: version(name) for name in ["noverec_nb", "numpy", "scipy", "pandas", "numba", "scikit-learn"]
         },
-        "signals": specs,
+        "signals": {name: each if isinstance(each, str) else None for name, each in chosen.signals.items()},
+        "methods": {name: each if isinstance(each, str) else None for name, each in plan.methods.items()},
         "systems": {name: asdict(system) for name, system in chosen.systems.items()},
         "better": {metric.label: metric.better for metric in plan.metrics},
         "verdicts": comparisons.dropna(subset="verdict")[["system", "reference", "verdict", "users_needed"]].to_dict(
@@ -243,5 +254,5 @@ def run_experiment(data: Dataset, options: Options) -> Record:
         groups=_by_group({name: results[name] for name in chosen.systems}, user_groups(known)[users]),
         info=plain(info),
         data=data.ordered(options.seed, options.ties or "hash"),
-        parts={**chosen.methods, **{name: each for name, each in chosen.signals.items() if not isinstance(each, str)}},
+        parts={name: each for name, each in (chosen.signals | plan.methods).items() if not isinstance(each, str)},
     )

@@ -73,9 +73,9 @@ def best_balance(table: pd.DataFrame, goals: Sequence[Metric], allowed: Array) -
     table["balance"], table["within_budget"] = gained.min(axis=1).fillna(0.0), allowed
     return int(np.lexsort([-gained.sum(axis=1), -table["balance"], ~allowed])[0]) if allowed.any() else 0
 
-# %% ../../nbs/06_experiment/08_search.ipynb #38009b15
+# %% ../../nbs/06_experiment/08_search.ipynb #86ea02db
 NOVELTY_STEPS, CORRECTION_STEPS = (0, 0.1, 0.2), (0, 0.03, 0.06, 0.09)
-DIVERSITY_STEPS = (0, 0.5, 0.6, 0.7, 0.8, 0.9, 1)  # Shares of the re-ranker's reach
+DIVERSITY_STEPS = (0, 0.3, 0.5, 0.57, 0.64, 0.71, 0.78, 0.85, 0.92, 1)  # Shares of the re-ranker's reach
 
 
 def steady(accuracy: Array) -> Array:

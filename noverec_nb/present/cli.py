@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/08_present/13_cli.ipynb #e998df90
+# %% ../../nbs/08_present/13_cli.ipynb #5faf6e3b
 import io
 import sys
 
 import typer
 
 from .cli_lists import blend, evaluate, rerank
-from .terminal import Columns as Columns
-from .terminal import Dates as Dates
+from .cli_runs import recommend, run, tune
 
-# %% ../../nbs/08_present/13_cli.ipynb #1ecd764f
+# %% ../../nbs/08_present/13_cli.ipynb #81c62f6f
 app = typer.Typer(
     help="How much more novelty, diversity and coverage can a recommender have without losing accuracy?",
     no_args_is_help=True,
@@ -23,9 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(evaluate)
-app.command()(rerank)
-app.command()(blend)
+for function in (run, recommend, evaluate, rerank, tune, blend):
+    app.command()(function)
 
 
 def main() -> None:
