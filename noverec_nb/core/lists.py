@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Lists', 'stack', 'select_top', 'top_k']
 
-# %% ../../nbs/01_core/05_lists.ipynb #2107c04f
+# %% ../../nbs/01_core/05_lists.ipynb #9af1b76b
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import gcd
 from typing import Self
 
 import numpy as np
@@ -73,24 +74,67 @@ def stack(parts: Sequence[Lists]) -> Lists:
     arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ["users", "items", "scores"]}
     return Lists(**arrays, user_ids=parts[0].user_ids, item_ids=parts[0].item_ids)
 
-# %% ../../nbs/01_core/05_lists.ipynb #cf892101
+# %% ../../nbs/01_core/05_lists.ipynb #4f0a70fb
+@kernel
+def _raise_to(peaks: Array, scores: Array) -> None:
+    for lane in range(len(scores)):  # Adding 0 forces a plain store; a conditional one is five times slower.
+        peaks[lane] = (scores[lane] if scores[lane] > peaks[lane] else peaks[lane]) + np.float32(0)
+
+
+@kernel
+def _count_from(values: Array, bar: float) -> int:
+    count = np.int32(0)
+    for place in range(len(values)):
+        count = np.int32(count + (values[place] >= bar))
+    return int(count)
+
+
+@kernel
+def _kth_largest(values: Array, k: int) -> float:
+    """The `k`-th largest of `values`, or -inf. They are tried in scattered order, so that sorted ones are no slower."""
+    low, high, place, step = -np.inf, np.nan, 0, int(0.618 * len(values))
+    while gcd(step, len(values)) > 1:
+        step += 1
+    for _ in range(len(values)):
+        value = values[place]
+        if (value > low) & (not value >= high):
+            low, high = (value, high) if _count_from(values, value) >= k else (low, value)
+        place += step - (len(values) if place + step >= len(values) else 0)
+    return low
+
+
 @kernel
 def select_top(scores: Array, columns: Array, best: Array) -> None:
     """Fill `columns` and `best` with the places and values of the largest `scores`; -1 and NaN past the last."""
-    k, held, bar = len(columns), 0, -np.inf
-    for column in range(len(scores)):
-        score = scores[column]
-        if score > bar:
-            place = min(held, k - 1)
-            while place > 0 and best[place - 1] < score:
-                best[place], columns[place] = best[place - 1], columns[place - 1]
-                place -= 1
-            best[place], columns[place] = score, column
-            held = min(held + 1, k)
-            if held == k:
-                bar = best[k - 1]
-    for place in range(held, k):
-        best[place], columns[place] = np.nan, -1
+    n, k = len(scores), len(columns)
+    lanes = 32 * (int(np.sqrt(n * k)) // 32 + 1)
+    peaks = np.full(min(lanes, n), -np.inf, scores.dtype)
+    for first in range(0, n, lanes):
+        _raise_to(peaks, scores[first : first + lanes])
+    bar = _kth_largest(peaks, k + 1)
+
+    room = k * (n // lanes + 1) + 1
+    places, values, held = np.empty(room, np.int32), np.empty(room, scores.dtype), 0
+    for lane in range(len(peaks)):
+        if peaks[lane] > bar:
+            for column in range(lane, n, lanes):
+                places[held], values[held] = column, scores[np.uint64(column)]
+                held += scores[np.uint64(column)] > bar
+    for one in range(held):  # A score's rank is the number of those that beat it.
+        rank, place, value = np.int32(0), places[one], values[one]
+        for other in range(held):
+            rank = np.int32(rank + ((values[other] > value) | ((values[other] == value) & (places[other] < place))))
+        if rank < k:
+            columns[rank], best[rank] = place, value
+
+    for column in range(n if bar > -np.inf else 0):  # Scores that equal the bar fill the rest, earliest first.
+        if held >= k:
+            break
+        if scores[column] == bar:
+            columns[held], best[held] = column, scores[column]
+            held += 1
+    for padding in range(held, k):
+        columns[padding], best[padding] = -1, np.nan
 
 
 @kernel
@@ -103,5 +147,6 @@ def top_k(scores: Array, k: int) -> tuple[Array, Array]:
     """The columns and the values of each row's `k` largest scores, best first and padded as in `Lists`."""
     shape = len(scores), max(1, min(k, scores.shape[1]))
     columns, best = np.empty(shape, np.int32), np.empty(shape)
-    over_rows(_top_k, len(scores), np.ascontiguousarray(scores), columns, best)
+    scores = np.ascontiguousarray(scores, np.float32 if scores.dtype == np.float32 else np.float64)
+    over_rows(_top_k, len(scores), scores, columns, best)
     return columns, best

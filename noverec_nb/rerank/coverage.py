@@ -13,10 +13,10 @@ import numpy as np
 from scipy import sparse
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array
+from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, check_share
-from ..core.similarity import inner_kernel, similarities
+from ..core.similarity import similarities
 from ..metrics.genres import genre_flags, genre_totals
 from .greedy import Greedy, Trace, fit_once, item_names, need_space, phrase, standardise
 from .intents import ByGenre, tastes

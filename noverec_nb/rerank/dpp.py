@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array
+from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
-from ..core.similarity import Space, inner_kernel, similarities
+from ..core.similarity import Space, similarities
 from .greedy import Greedy, Trace, distance_reasons, need_space
 
 # %% ../../nbs/05_rerank/03_dpp.ipynb #bcd0bdab

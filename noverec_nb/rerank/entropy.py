@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array
+from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
-from ..core.similarity import inner_kernel
 from .greedy import Greedy, Trace, fit_once, phrase
 from ..scorers.svd import SVD
 

@@ -23,10 +23,10 @@ from numba.extending import is_jitted, register_jitable
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
-from ..core.kernels import Array, kernel, over_rows
+from ..core.kernels import Array, inner_kernel, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice
-from ..core.similarity import Space, inner_kernel, item_space, similarities
+from ..core.similarity import Space, item_space, similarities
 from ..metrics.example import example
 
 # %% ../../nbs/05_rerank/01_greedy.ipynb #2e2cbbca

@@ -13,10 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array
+from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share, note
-from ..core.similarity import inner_kernel
 from ..metrics.genres import by_blocks, genre_chances, genre_flags, genre_shares
 from .greedy import Greedy, Trace, phrase, stretch
 

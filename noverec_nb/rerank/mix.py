@@ -12,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from ..core.dataset import Dataset
-from ..core.kernels import Array
+from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share
-from ..core.similarity import inner_kernel
 from ..metrics.genres import genre_chances, genre_flags, genres_in_use, spread_shares
 from .intents import ByGenre
 

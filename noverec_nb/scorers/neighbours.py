@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['nearest', 'ItemKNN', 'UserKNN']
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #954ab9c0
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #b5019cd5
 from typing import Self
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
@@ -19,22 +20,42 @@ from ..core.messages import check_count
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 from .recommend import user_blocks
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #eafeb185
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #e8ad0dde
 @kernel
 def _nearest(
     start: int, stop: int, left: tuple[Array, ...], right: tuple[Array, ...], columns: Array, best: Array
 ) -> None:
     left_starts, middle, weights = left
     right_starts, others, values = right
-    total = np.zeros(len(columns), np.float32)
+    size = len(columns)
+    total, marks = np.zeros(size, np.float32), np.zeros(size // 64 + 1, np.int64)
+    touched, sums = np.empty(size, np.int32), np.empty(size, np.float32)
     for row in range(start, stop):
+        work = 0
         for entry in range(left_starts[row], left_starts[row + 1]):
             weight, first, last = weights[entry], right_starts[middle[entry]], right_starts[middle[entry] + 1]
+            work += last - first
             for other in range(np.uint64(first), np.uint64(last)):
                 total[np.uint32(others[other])] += weight * values[other]
         total[row] = 0
-        select_top(total, columns[row], best[row])
-        total[:] = 0
+        if work > size // 16:
+            select_top(total, columns[row], best[row])
+            total[:] = 0
+            continue
+        # The row touches few columns. One bit for each lists them in rising order, which the tie rule needs.
+        for entry in range(left_starts[row], left_starts[row + 1]):
+            for column in others[right_starts[middle[entry]] : right_starts[middle[entry] + 1]]:
+                marks[column >> 6] |= 1 << (column & 63)
+        held = 0
+        for word in range(len(marks)):
+            while marks[word]:
+                column = 64 * word + trailing_zeros(marks[word])
+                touched[held], sums[held], total[column] = column, total[column], 0
+                marks[word] &= marks[word] - 1
+                held += 1
+        select_top(sums[:held], columns[row], best[row])
+        for place in range(min(held, columns.shape[1])):
+            columns[row, place] = touched[columns[row, place]]
 
 
 def _positive(columns: Array, best: Array, width: int) -> sparse.csr_array:
