@@ -282,8 +282,11 @@ assert not split.test.to_frame().equals(split_random(data, seed=2).test.to_frame
 candidates = recommend(Popularity().fit(split.train), split.train, k=8)
 lists = nr.rerank(candidates, train=split.train, k=3)
 scores = nr.evaluate(lists, test=split.test, train=split.train, k=3)
-for table in [split.train.to_frame(), split.validation.to_frame(), split.test.to_frame(), lists, scores]:
+tuning = nr.tune(candidates, validation=split.validation, train=split.train, k=3, seed=1)
+parts = [part.to_frame() for part in [split.train, split.validation, split.test]]
+for table in [*parts, lists, scores, tuning.lists, tuning.metrics, tuning.trials]:
     print(table.to_csv())
+print(tuning.chosen)
 """
 
 
@@ -292,4 +295,4 @@ def test_the_same_seed_gives_the_same_files():
         subprocess.check_output([sys.executable, "-c", SEEDED], env={**os.environ, "PYTHONHASHSEED": hashes})
         for hashes in ["1", "2"]
     )
-    assert first == second and b"NDCG@3" in first
+    assert first == second and b"NDCG@3" in first and b"'diversity'" in first
