@@ -1,10 +1,14 @@
-"""Fixtures for real data, which is not in the repository, and settings for property tests."""
+"""Fixtures for real and made-up data, and settings for property tests."""
 
 import os
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import settings
+
+import noverec_nb as nr
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -16,9 +20,8 @@ if "NOVEREC_DATA" in os.environ:  # Tests and notebooks run in other folders.
 def data_path(name):
     """The file or folder `name` under $NOVEREC_DATA. Without it the test is skipped; in CI it fails."""
     path = Path(os.environ.get("NOVEREC_DATA", "")) / name
-    if "NOVEREC_DATA" not in os.environ or not path.exists():
-        stop = pytest.fail if os.environ.get("NOVEREC_REQUIRE_DATA") else pytest.skip
-        stop(f"needs {name} under $NOVEREC_DATA; it may not be redistributed, so it is not in the repository")
+    reason = f"needs {name} under $NOVEREC_DATA; it may not be redistributed, so it is not in the repository"
+    require("NOVEREC_DATA" in os.environ and path.exists(), reason)
     return path
 
 
@@ -26,3 +29,27 @@ def data_path(name):
 def real_data():
     """`real_data("ml-100k")` is that folder's path."""
     return data_path
+
+
+@pytest.fixture(scope="session")
+def shop():
+    """A small seeded log and its items. Users stay near a taste of their own, and many times tie."""
+    rng, rows = np.random.default_rng(0), []
+    for user in range(300):
+        chances = np.exp(-np.abs(np.arange(400) - rng.integers(400)) / 15) + 0.3 / np.arange(1, 401)
+        items = rng.choice(400, rng.integers(6, 25), replace=False, p=chances / chances.sum())
+        rows += [(f"u{user}", item, rng.integers(1, 6), 1000 + 3 * user + step // 2 * 50) for step, item in enumerate(items)]
+    genres = [f"G{item // 50}|H{item % 3}" for item in range(400)]
+    items = pd.DataFrame({"item_id": range(400), "title": [f"Thing {item}" for item in range(400)], "genres": genres})
+    return pd.DataFrame(rows, columns=["user_id", "item_id", "rating", "timestamp"]), items
+
+
+@pytest.fixture(scope="session")
+def shop_run(shop):
+    return nr.run(*shop)
+
+
+def require(condition, reason):
+    """Skip a test whose outside needs are not met; in CI, fail it."""
+    if not condition:
+        (pytest.fail if os.environ.get("NOVEREC_STRICT") else pytest.skip)(reason)

@@ -25,13 +25,33 @@ def modules_under(root):
     return {path.relative_to(root): path.read_text(encoding="utf-8") for path in root.glob("noverec_nb/**/*.py")}
 
 
+def printed(chapter):
+    """The words and the numbers of the text that a chapter's cells show, apart from notes."""
+    cells = json.loads(chapter.read_text(encoding="utf-8"))["cells"]
+    outputs = [output for cell in cells for output in cell.get("outputs", []) if output.get("name") != "stderr"]
+    shown = [output.get("data", {"text/plain": output.get("text")}) for output in outputs]
+    parts = [each.get("text/markdown") or each.get("text/plain", "") for each in shown if "image/png" not in each]
+    text = re.sub(r"( at )?0x[0-9a-f]+|<IPython.*?>", "", " ".join(map("".join, parts)))
+    number = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+    return re.sub(number, " ", text).split(), [float(found) for found in re.findall(number, text)]
+
+
 @pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: f"{path.parent.name}/{path.stem}")
-def test_chapter_runs(chapter, real_data):
+def test_chapter_runs(chapter, real_data, tmp_path):
     for line in re.findall(r"^# Needs data: (.+)$", code_of(chapter), re.MULTILINE):
         for name in line.split(", "):
             real_data(name)
-    done = subprocess.run([TOOLS / "nbdev-test", chapter], cwd=ROOT, capture_output=True, text=True)
+    copy = tmp_path / chapter.relative_to(ROOT)
+    copy.parent.mkdir(parents=True)
+    shutil.copy(chapter, copy)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
+    done = subprocess.run([TOOLS / "nbdev-test", copy, "--save"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Success." in done.stdout, done.stdout + done.stderr
+    if os.environ.get("NOVEREC_STRICT"):  # Other library versions may print or round otherwise, so only CI compares.
+        (words, numbers), (stored_words, stored_numbers) = printed(copy), printed(chapter)
+        assert words == stored_words, "the stored outputs are stale: run nbdev-test --save"
+        assert numbers == pytest.approx(stored_numbers, rel=0.01, abs=0.0011), "the stored outputs are stale"
 
 
 def test_exports_are_current(tmp_path):

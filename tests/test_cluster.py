@@ -1,0 +1,70 @@
+"""Runs on a real Dask scheduler with two worker processes, all on loopback."""
+
+import socket
+import subprocess
+import sys
+
+import pytest
+from distributed import Client
+
+import noverec_nb as nr
+from noverec_nb.core.messages import on_progress
+from noverec_nb.data.splits import split_last
+from noverec_nb.experiment import execution
+from noverec_nb.scorers.neighbours import ItemKNN
+from noverec_nb.scorers.recommend import recommend
+
+
+@pytest.fixture
+def start(tmp_path):
+    """`start(n)` gives a client of a new scheduler, and its `n` worker processes."""
+    processes, clients, file = [], [], str(tmp_path / "scheduler.json")
+
+    def dask(*arguments):
+        common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
+        processes.append(subprocess.Popen([sys.executable, "-m", "dask", *arguments, *common], stderr=subprocess.DEVNULL))
+
+    def start(n):
+        dask("scheduler", "--port", "0")
+        for _ in range(n):
+            dask("worker", "--nthreads", "1", "--no-nanny", "--local-directory", str(tmp_path))
+        clients.append(Client(scheduler_file=file, timeout=60, set_as_default=False))
+        if n:
+            clients[-1].wait_for_workers(n, timeout=60)
+        return clients[-1], processes[1:]
+
+    yield start
+    for client in clients:
+        client.close()
+    for process in processes:
+        process.kill()
+        process.wait()
+
+
+def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(start, shop, shop_run):
+    client, workers = start(2)
+    split = split_last(shop_run.data, validation=False)
+    inputs = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame(), split.test, split.train
+    assert nr.tune(*inputs, client=client).trials.equals(nr.tune(*inputs).trials)
+    assert min(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 0
+
+    def kill_midway(task, done, total):
+        if (task, done) == ("Searching for discovery", 3):
+            workers[0].kill()
+
+    with on_progress(kill_midway):
+        assert nr.run(*shop, client=client.scheduler.address) == shop_run
+    assert len(client.nthreads()) == 1
+
+
+def test_a_scheduler_without_workers_is_named(start, shop, monkeypatch):
+    monkeypatch.setattr(execution, "WORKER_SECONDS", 0.5)
+    with pytest.raises(nr.InputError, match="no worker"):
+        nr.run(*shop, client=start(0)[0])
+
+
+def test_an_unreachable_scheduler_is_named(shop):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))  # Reserved, and not listening.
+        with pytest.raises(nr.InputError, match="No Dask scheduler answers"):
+            nr.run(*shop, client=f"tcp://127.0.0.1:{closed.getsockname()[1]}")

@@ -1,0 +1,213 @@
+"""The main run: its figures, its honesty, and the ways to use its result."""
+
+from dataclasses import replace
+
+import numba
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import noverec_nb as nr
+from noverec_nb.core.interfaces import Metric
+from noverec_nb.data.splits import split_last
+from noverec_nb.experiment import serving
+from noverec_nb.experiment.statistics import verdict
+from noverec_nb.rerank.mmr import MMR
+from noverec_nb.rerank.names import RERANKERS
+from noverec_nb.scorers.neighbours import ItemKNN
+from noverec_nb.scorers.recommend import Popularity, recommend
+
+PAPER = ["NDCG@10", "Precision@10", "Recall@10", "NoveltyPop@10", "ILD@10", "Coverage@10"]
+
+
+def on(result, split):
+    return result.metrics[result.metrics["split"] == split].set_index("system").drop(columns="split")
+
+
+def test_the_paper_preset_gives_the_published_figures(real_data):
+    result = nr.run(real_data("ml-100k"), preset="paper")
+    validation, test = on(result, "validation"), on(result, "test")
+    assert validation.loc["itemknn", PAPER].round(4).tolist() == [0.0712, 0.0142, 0.1421, 0.4682, 0.7313, 0.1397]
+    assert test.loc["mmr-balanced", PAPER].round(4).tolist() == [0.0547, 0.0106, 0.1060, 0.4685, 0.7464, 0.1385]
+    assert round(test.loc["itemknn", "NDCG@10"], 4) == 0.0535
+    gain = validation.loc["hybrid-after"] - validation.loc["hybrid-standard"]
+    assert abs(gain["NDCG@10"]) <= 0.002 and gain["NoveltyPop@10"] > 0 and gain["Coverage@10"] > 0
+
+
+@pytest.mark.parametrize("with_items", [True, False])
+def test_the_test_split_has_no_effect_on_any_choice(shop, with_items):
+    log, items = shop[0].copy(), shop[1] if with_items else None
+    last = log.groupby("user_id").tail(1).index
+    log.loc[last, "timestamp"] += 10_000
+    other = log.copy()
+    unseen = log.groupby("user_id")["item_id"].agg(lambda seen: max(set(range(400)) - set(seen)))
+    other.loc[last, "item_id"] = other.loc[last, "user_id"].map(unseen)
+    first, second = nr.run(log, items), nr.run(other, items)
+    assert not on(first, "test").equals(on(second, "test"))
+    assert (first.info["systems"], first.info["signals"]) == (second.info["systems"], second.info["signals"])
+    pd.testing.assert_frame_equal(first.trials, second.trials)
+
+
+def test_neither_row_order_nor_threads_change_anything(shop, shop_run, monkeypatch):
+    monkeypatch.setattr(numba.config, "NUMBA_NUM_THREADS", 1)
+    assert nr.run(*(table.sample(frac=1, random_state=1) for table in shop)) == shop_run
+    assert not nr.run(*shop, seed=1).heldout.equals(shop_run.heldout)
+
+
+def test_the_tables_follow_from_the_lists(shop, shop_run):
+    """NDCG and its interval are recomputed from lists.csv and heldout.csv with pandas and SciPy alone."""
+    test = shop_run.heldout.query("split == 'test'")
+    hits = shop_run.lists.merge(test).assign(gain=lambda rows: 1 / np.log2(rows["rank"] + 1))
+    ndcg = hits.pivot(index="user_id", columns="system", values="gain").reindex(test["user_id"]).fillna(0)
+    pd.testing.assert_series_equal(ndcg.mean(), on(shop_run, "test")["NDCG@10"].sort_index(), check_names=False)
+    rows = shop_run.comparisons.set_index(["system", "reference", "metric"]).sort_index()
+    expected = stats.ttest_rel(ndcg["discovery"], ndcg["itemknn"]).confidence_interval()
+    assert rows.loc[("discovery", "itemknn", "NDCG@10"), ["low", "high"]].tolist() == pytest.approx(list(expected))
+    assert rows.loc[("discovery", "itemknn", "Coverage@10"), ["low", "high"]].isna().all()
+    assert len(shop_run.lists.merge(shop[0])) == len(hits)  # Nothing seen is listed.
+
+
+@pytest.mark.parametrize("budget", [0, 0.05, 0.3])
+def test_discovery_stays_within_the_budget_on_validation(shop, budget):
+    validation = on(nr.run(*shop, budget=budget), "validation")
+    assert validation["NDCG@10"]["discovery"] >= (1 - budget) * validation["NDCG@10"]["accurate"] - 1e-12
+    goals = ["NoveltyPop@10", "ILD@10", "Coverage@10"]
+    gain = validation.loc["discovery", goals] - validation.loc["accurate", goals]
+    assert (gain > 0).all() if budget else (gain >= 0).all()
+
+
+def test_a_goal_where_lower_is_better_is_lowered(shop):
+    result = nr.run(*shop, goals="Miscalibration", methods="calibrated,bayes", signals="rp3beta", budget=0.2)
+    (goal,) = result.info["options"]["goals"]
+    assert on(result, "validation")[goal]["discovery"] < on(result, "validation")[goal]["accurate"]
+    assert "weight:rp3beta" in result.trials
+
+
+def test_the_tuning_sample_is_noted_and_the_test_uses_everyone(shop, monkeypatch):
+    monkeypatch.setattr(serving, "SAMPLE", 100)
+    result = nr.run(*shop)
+    assert result.lists["user_id"].nunique() == 300 and any("sample of 100 users" in note for note in result.notes)
+
+
+def test_a_cut_in_time_serves_cold_users_and_never_sees_the_future(shop):
+    result = nr.run(*shop, split="time", cut=1800)
+    log = shop[0]
+    before, cold = log[log["timestamp"] < 1800], f"u{299}"
+    assert len(result.heldout.query("split == 'test'")) == len(log) - len(before)
+    assert any(note.startswith("On average, 0% of the training rows") for note in result.notes)
+    popular = before["item_id"].value_counts().sort_index().nlargest(10).index.tolist()
+    assert result.lists.query("user_id == @cold").groupby("system")["item_id"].agg(list).tolist() == [popular] * 8
+    assert "without a history" in result.summary
+
+
+def test_a_bare_log_with_several_held_out_items(shop):
+    result = nr.run(shop[0][["user_id", "item_id"]], held=2)
+    assert (result.heldout.groupby(["split", "user_id"]).size() == 2).all()
+    assert not {"nextitem", "content"} & set(result.info["signals"])
+    assert all(any(phrase in note for note in result.notes) for phrase in ["split at random", "co-occurrence"])
+    assert result.metrics.notna().all(axis=None)
+
+
+@pytest.mark.parametrize("k", [1, 3, 50])
+@pytest.mark.parametrize("users", [1, 2, 5])
+def test_tiny_logs_give_a_report(users, k, tmp_path):
+    rows = [(user, (user + step) % 4, step) for user in range(users) for step in range(3 + user % 2)]
+    result = nr.run(pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]), k=k)
+    assert "undecided" in result.summary and "nan" not in result.summary
+    if k == users or k * users == 250:  # Drawing is slow, so only the two extremes are saved.
+        assert nr.Result.load(result.save(tmp_path / "run").parent) == result
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"k": 0}, "`k` is 0"),
+        ({"budget": 5}, "from 0 to 1"),
+        ({"split": "newest"}, "last, time, random"),
+        ({"cut": 5}, "time split"),
+        ({"goals": "charm"}, "no metric named"),
+        ({"methods": "magic"}, "no method named"),
+        ({"signals": {"mine": object()}}, "not a scorer"),
+        ({"min_user": 500}, "Nothing is left"),
+        ({"bugdet": 0.1}, "budget"),
+    ],
+)
+def test_bad_options_are_named(shop, options, words):
+    with pytest.raises(nr.InputError, match=words):
+        nr.run(*shop, **options)
+
+
+def test_recommendations_do_not_depend_on_who_else_is_served(shop, shop_run):
+    recommender = shop_run.recommender()
+    everyone = recommender.recommend()
+    assert len(everyone) == 3000 and everyone.merge(shop[0]).empty
+    own = everyone.query("user_id == 'u7'").reset_index(drop=True)
+    pd.testing.assert_frame_equal(recommender.recommend("u7"), own, rtol=1e-5)
+    history = shop_run.data.to_frame().query("user_id == 'u7'")["item_id"]
+    assert recommender.recommend(history=history)["item_id"].equals(own["item_id"])
+    popular = shop[0]["item_id"].value_counts().sort_index().nlargest(10).index.tolist()
+    assert recommender.recommend(["nobody"])["item_id"].tolist() == popular
+
+
+@pytest.mark.parametrize("system", ["itemknn", "hybrid-after", "mmr-balanced", "discovery"])
+def test_the_shares_add_up_to_the_score(shop, shop_run, system):
+    recommender, users = shop_run.recommender(system), ["u1", "nobody", "u2"]
+    why = recommender.recommend(users, explain=True)
+    np.testing.assert_allclose(why.filter(like="share_").sum(axis=1), why["score"], rtol=1e-9)
+    assert why.iloc[:, :5].equals(recommender.recommend(users))
+    assert (why.groupby("user_id")["score"].diff().dropna() <= 0).all()
+    seen = {f"Thing {item}" for item in shop[0].query("user_id == 'u1'")["item_id"]}
+    assert set(why["because"][0].split("; ")) <= seen
+
+
+@pytest.mark.parametrize("method", sorted(set(RERANKERS) - {"bayes"}))
+def test_any_reranker_explains_a_new_history(shop_run, method):
+    reranker = RERANKERS[method]()
+    if getattr(reranker, "needs_all_users", False):
+        with pytest.raises(nr.InputError, match="each user alone"):
+            nr.run(shop_run.data, methods=method)
+        return
+    base = shop_run.recommender()
+    recommender = replace(base, system=replace(base.system, method=method, diversity=0.5), methods={method: reranker})
+    why = recommender.recommend(history=[3, 5, 8], explain=True)
+    assert why["item_id"].nunique() == 10 and not {3, 5, 8} & set(why["item_id"])
+    np.testing.assert_allclose(why.filter(like="share_").sum(axis=1), why["score"])
+
+
+def test_parts_given_as_objects_work_and_are_asked_for_again_after_loading(shop, tmp_path):
+    class Even(Metric):
+        name = "Even"
+
+        def measure(self, lists, train, test):
+            return (lists.items % 2 == 0).mean(axis=1)
+
+    parts = {"mine": Popularity(), repr(MMR()): MMR()}
+    result = nr.run(*shop, signals={"mine": parts["mine"]}, methods=[MMR()], goals=[Even(), "ILD"])
+    loaded = nr.Result.load(result.save(tmp_path / "run").parent)
+    assert loaded == result
+    with pytest.raises(nr.InputError, match="mine was given as an object"):
+        loaded.recommender()
+    assert loaded.recommender(parts=parts).recommend("u1").equals(result.recommender().recommend("u1"))
+
+
+def test_tune_judges_on_users_that_the_search_did_not_see(shop):
+    split = split_last(nr.read(*shop), validation=False)
+    candidates, held = recommend(ItemKNN().fit(split.train), split.train, 100).to_frame(), split.test.to_frame()
+    first = nr.tune(candidates, held, split.train, budget=0.2)
+    checkers = split.test.user_ids[serving.shuffled_users(split.test, 0)[150:]]
+    top = candidates.query("rank == 1").set_index("user_id")["item_id"]
+    rigged = held.assign(item_id=held["item_id"].mask(held["user_id"].isin(checkers), held["user_id"].map(top)))
+    second = nr.tune(candidates, rigged, split.train, budget=0.2)
+    assert second.trials.equals(first.trials) and second.chosen == first.chosen
+    assert second.metrics.query("split == 'check' and system == 'candidates'")["NDCG@10"].item() == 1
+    assert len(first.lists.merge(candidates, on=["user_id", "item_id"])) == 3000
+    moved = nr.tune(candidates.assign(score=candidates["score"] * 1024 - 4096), held, split.train, budget=0.2)
+    assert moved.chosen == first.chosen
+
+
+def test_verdicts_on_clear_cases():
+    reference = np.tile([1.0, 0], 5000)
+    assert verdict(reference, reference, 0.05).word == "kept"
+    assert verdict(reference * 0.9, reference, 0.05).word == "lost"
+    assert verdict(reference[:20], reference[:20], 0.05).word == "undecided"

@@ -1,0 +1,137 @@
+"""The commands around a run, and the folder that it writes."""
+
+import json
+import shutil
+from io import StringIO
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from openpyxl import load_workbook
+from typer.testing import CliRunner
+
+import noverec_nb as nr
+from noverec_nb.present import result as result_module
+from noverec_nb.present.cli import app
+
+ODD_IDS = ["<script>", "$x^$", "[red]", "=1+1", "007", "NA", 'a,"b"', "crème"]
+
+
+def noverec(*arguments):
+    return CliRunner().invoke(app, [str(argument) for argument in arguments])
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture(scope="module")
+def made(shop, tmp_path_factory):
+    """A run on files in which the most popular items, and some users, have ids and titles that look like markup."""
+    home, odd = tmp_path_factory.mktemp("made"), dict(enumerate(ODD_IDS))
+    log, items = (table.assign(item_id=table["item_id"].map(lambda item: odd.get(item, f"i{item}"))) for table in shop)
+    log["user_id"] = log["user_id"].replace({f"u{at}": text for at, text in odd.items()})
+    log.to_csv(home / "[red]$x^$<b>.csv", index=False)
+    items.assign(title="=<script>$x^$" + items["title"]).to_csv(home / "items.csv", index=False)
+    done = noverec("run", home / "[red]$x^$<b>.csv", "--items", home / "items.csv", "--out", home / "run")
+    assert done.exit_code == 0, done.output
+    return home / "run", done
+
+
+def test_the_folder_has_the_promised_files_and_columns(made):
+    folder, done = made
+    columns = {
+        "comparisons": "system reference metric difference low high verdict",
+        "lists": "system user_id item_id score rank",
+        "heldout": "split user_id item_id",
+        "metrics": "system split NDCG@10 MRR@10 Precision@10 Recall@10 HitRate@10 MAP@10 NoveltyPop@10 ILD@10 "
+        "Coverage@10 Gini@10",
+    }
+    assert {name: " ".join(pd.read_csv(folder / f"{name}.csv")) for name in columns} == columns
+    assert json.loads((folder / "run.json").read_text())["format"] == 1
+    assert len(list(folder.glob("figures/*.png"))) == 10
+    assert done.stdout.startswith(nr.Result.load(folder).summary) and "note:" in done.stderr
+
+
+def test_users_text_stays_text(made, tmp_path):
+    folder, done = made
+    page = (folder / "report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page and "<script" not in page and "[red]$x^$&lt;b&gt;" in page
+    assert "[red]$x^$<b>" in done.stdout
+    assert set(ODD_IDS) <= set(nr.Result.load(folder).lists["user_id"])
+    printed = pd.read_csv(StringIO(noverec("recommend", folder).stdout), dtype=str, keep_default_na=False)
+    assert set(ODD_IDS) <= set(printed["user_id"]) and printed["title"].str.startswith("'=").all()
+    noverec("recommend", folder, "--user", "=1+1", "--explain", "--out", tmp_path / "why.xlsx")
+    cells = [cell for row in load_workbook(tmp_path / "why.xlsx").active for cell in row]
+    assert "=1+1" in [cell.value for cell in cells] and {cell.data_type for cell in cells} == {"s", "n"}
+
+
+def test_a_loaded_run_saves_to_the_same_bytes_and_keeps_added_files(made, tmp_path):
+    folder = shutil.copytree(made[0], tmp_path / "run")
+    (folder / "mine").mkdir()
+    (folder / "mine" / "notes.txt").write_text("keep me")
+    before = contents(folder)
+    nr.Result.load(folder).save(folder)
+    assert contents(folder) == before and list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize("where", [(result_module, "render"), (Path, "rename")], ids=["writing", "swapping"])
+def test_an_interrupted_save_leaves_the_earlier_run_whole(made, shop_run, tmp_path, monkeypatch, where):
+    folder, original = shutil.copytree(made[0], tmp_path / "run"), getattr(*where)
+
+    def interrupted(first, *others):
+        if isinstance(first, Path) and first.name != "new":
+            return original(first, *others)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(*where, interrupted)
+    monkeypatch.setattr(result_module, "FIGURES", {"exposure": None} if where[1] == "render" else result_module.FIGURES)
+    with pytest.raises(KeyboardInterrupt):
+        shop_run.save(folder)
+    assert contents(folder) == contents(made[0]) and list(tmp_path.iterdir()) == [folder]
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["run", "nowhere.csv"], "nowhere.csv does not exist"),
+        (["run", "--k", "0"], "`k` is 0"),
+        (["run", "few.csv"], "too small"),
+        (["run", "few.csv", "--split", "time"], "no timestamps"),
+        (["run", "--out", "few.csv"], "not an earlier run"),
+        (["run", "--out", "few.csv/run"], "is a file"),
+        (["recommend", "."], "not a saved run"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    Path("few.csv").write_text("user_id,item_id\nann,a\nann,b\n")
+    done = noverec(*arguments)
+    assert (done.exit_code, done.stdout, done.stderr.count("error:")) == (2, "", 1) and words in done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["few.csv"]
+
+
+def test_a_damaged_or_newer_run_is_refused(made, tmp_path):
+    folder = shutil.copytree(made[0], tmp_path / "run")
+    (folder / "data.npz").write_bytes(b"PK\x03\x04cut short")
+    assert "damaged" in noverec("recommend", folder).stderr
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 1', '"format": 2'))
+    assert "Upgrade" in noverec("recommend", folder).stderr
+
+
+def test_tune_prints_json_and_saves_lists(made, tmp_path):
+    result = nr.Result.load(made[0])
+    result.lists.query("system == 'accurate'").to_csv(tmp_path / "mine.csv", index=False)
+    result.heldout.query("split == 'test'").to_csv(tmp_path / "held.csv", index=False)
+    log = result.data.to_frame().merge(result.heldout, how="left").query("split != 'test'")
+    log.drop(columns="split").to_csv(tmp_path / "train.csv", index=False)
+    files = ["--validation", tmp_path / "held.csv", "--train", tmp_path / "train.csv", "--out", tmp_path / "out.csv"]
+    outcome = json.loads(noverec("tune", tmp_path / "mine.csv", *files, "--k", 3, "--json").stdout)
+    assert f"is {outcome['verdict']}" in outcome["summary"] and len(pd.read_csv(tmp_path / "out.csv")) == 900
+
+
+@pytest.mark.parametrize("name", ["lastfm-2k", "movietweetings-100k"])
+def test_other_layouts_run(real_data, name, tmp_path):
+    done = noverec("run", real_data(name), "--min-user", 10, "--min-item", 10, "--out", tmp_path / "run")
+    assert done.exit_code == 0, done.output
+    assert pd.read_csv(tmp_path / "run" / "metrics.csv").notna().all(axis=None)
