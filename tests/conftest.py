@@ -38,7 +38,9 @@ def shop():
     for user in range(300):
         chances = np.exp(-np.abs(np.arange(400) - rng.integers(400)) / 15) + 0.3 / np.arange(1, 401)
         items = rng.choice(400, rng.integers(6, 25), replace=False, p=chances / chances.sum())
-        rows += [(f"u{user}", item, rng.integers(1, 6), 1000 + 3 * user + step // 2 * 50) for step, item in enumerate(items)]
+        rows += [
+            (f"u{user}", item, rng.integers(1, 6), 1000 + 3 * user + step // 2 * 50) for step, item in enumerate(items)
+        ]
     genres = [f"G{item // 50}|H{item % 3}" for item in range(400)]
     items = pd.DataFrame({"item_id": range(400), "title": [f"Thing {item}" for item in range(400)], "genres": genres})
     return pd.DataFrame(rows, columns=["user_id", "item_id", "rating", "timestamp"]), items

@@ -21,8 +21,18 @@ def start(tmp_path):
     processes, clients, file = [], [], str(tmp_path / "scheduler.json")
 
     def dask(*arguments):
-        common = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--scheduler-file", file]
-        processes.append(subprocess.Popen([sys.executable, "-m", "dask", *arguments, *common], stderr=subprocess.DEVNULL))
+        common = [
+            "--host",
+            "127.0.0.1",
+            "--no-dashboard",
+            "--dashboard-address",
+            "127.0.0.1:0",
+            "--scheduler-file",
+            file,
+        ]
+        processes.append(
+            subprocess.Popen([sys.executable, "-m", "dask", *arguments, *common], stderr=subprocess.DEVNULL)
+        )
 
     def start(n):
         dask("scheduler", "--port", "0")

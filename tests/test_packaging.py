@@ -45,7 +45,9 @@ def test_a_read_only_wheel_install_runs_offline(tmp_path):
 
 
 def test_compiled_kernels_are_reused_by_the_next_process():
-    code = "import numpy as np, noverec_nb.core.lists as m; m.top_k(np.eye(3), 1); print(len(m._top_k.stats.cache_hits))"
+    code = (
+        "import numpy as np, noverec_nb.core.lists as m; m.top_k(np.eye(3), 1); print(len(m._top_k.stats.cache_hits))"
+    )
     runs = [subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True) for _ in range(2)]
     assert runs[1].stdout == "1\n"
 

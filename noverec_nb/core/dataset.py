@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Histories', 'Dataset']
 
-# %% ../../nbs/01_core/04_dataset.ipynb #8a512110
+# %% ../../nbs/01_core/04_dataset.ipynb #43fd938a
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from html import escape
 from typing import Self
 
 import numpy as np
@@ -15,7 +16,7 @@ import pandas as pd
 from scipy import sparse
 
 from .ids import hash_ids
-from .kernels import Array
+from .kernels import Array, in_parallel
 from .messages import check_choice, check_count, counted
 
 # %% ../../nbs/01_core/04_dataset.ipynb #e2f67a1e
@@ -47,7 +48,7 @@ class Histories:
         matrix.sort_indices()
         return matrix
 
-# %% ../../nbs/01_core/04_dataset.ipynb #69b3ad49
+# %% ../../nbs/01_core/04_dataset.ipynb #0b536572
 def _scramble(x: Array) -> Array:
     """SplitMix64's output function: each bit of `x` affects every bit of the result."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -79,6 +80,9 @@ class Dataset:
     def __repr__(self) -> str:
         counts = {"interaction": len(self), "user": np.count_nonzero(self.activity), "item": self.catalogue.sum()}
         return f"Dataset({self.name!r}: {', '.join(counted(int(n), noun) for noun, n in counts.items())})"
+
+    def _repr_html_(self) -> str:
+        return f"<p>{escape(repr(self))}</p>{self.take(np.arange(min(len(self), 5))).to_frame().to_html(border=0)}"
 
     @property
     def n_users(self) -> int:
@@ -136,7 +140,10 @@ class Dataset:
         )
 
     def lottery(self, seed: int) -> Array:
-        """A random 64-bit number per interaction that depends on its user's id, its item's id and `seed` alone."""
+        """A random 64-bit number per interaction that depends on its user's id, its item's id and `seed` alone.
+
+        Splits draw from it, so a model that used it with the split's seed would learn which items are held out.
+        """
         check_count("seed", seed, least=0)
         salt = np.random.SeedSequence(seed).generate_state(1, np.uint64)
         return _scramble(_scramble(hash_ids(self.user_ids) ^ salt)[self.users] + hash_ids(self.item_ids)[self.items])
@@ -150,7 +157,11 @@ class Dataset:
         check_choice("ties", ties, ["hash", "file"])
         tie_break = self.lottery(seed) if ties == "hash" else self.rows
         times = [] if self.timestamps is None else [self.timestamps]
-        return self.take(np.lexsort([tie_break, *times, self.users]))
+        # Sorting a few whole users at a time stays in the processor's cache, and is several times faster.
+        cuts = np.unique(self.starts[np.searchsorted(self.starts, np.arange(0, len(self), 16_384))])
+        parts = np.split(np.argsort(self.users, kind="stable"), cuts[1:])
+        keys = [tie_break, *times, self.users]
+        return self.take(np.concatenate(in_parallel(lambda at: at[np.lexsort([key[at] for key in keys])], parts)))
 
     def to_frame(self) -> pd.DataFrame:
         """The interactions as `user_id, item_id[, rating][, timestamp]`."""

@@ -14,10 +14,10 @@ import pandas as pd
 
 from .kernels import Array
 
-# %% ../../nbs/01_core/03_ids.ipynb #737b47cc
+# %% ../../nbs/01_core/03_ids.ipynb #07223820
 def _exact(ids: pd.Index) -> pd.Index:
     """Each id as text, without what only its type adds."""
-    return ids.astype("str").str.strip().str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
+    return ids.astype("str").str.strip().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
 
 
 def _loose(exact: pd.Index) -> pd.Index:

@@ -74,7 +74,7 @@ def _put_together(arrays: Mapping[str, Any], words: Mapping[str, Any]) -> Datase
         notes=tuple(words["notes"]),
     )
 
-# %% ../../nbs/06_experiment/13_record.ipynb #1c910109
+# %% ../../nbs/06_experiment/13_record.ipynb #5f39a414
 TABLES = ("metrics", "comparisons", "lists", "heldout", "trials", "frontier", "groups")
 
 
@@ -88,8 +88,10 @@ def _read_json(path: Path) -> Any:
 
 def _read_table(path: Path, types: Mapping[str, str], data: Dataset) -> pd.DataFrame:
     ids = {name: known for name, known in [("user_id", data.user_ids), ("item_id", data.item_ids)] if name in types}
-    as_text = {**types, **dict.fromkeys(ids, "str")}
-    table = pd.read_csv(path, dtype=as_text, keep_default_na=False, na_values=[""], float_precision="round_trip")
+    # Floats are read as text first, since pandas' own parser may be off in the last digit.
+    floats = {name: kind for name, kind in types.items() if kind == "float64" and name not in ids}
+    as_text = {**types, **dict.fromkeys([*ids, *floats], "str")}
+    table = pd.read_csv(path, dtype=as_text, keep_default_na=False, na_values=[""]).astype(floats)
     for name, known in ids.items():
         table[name] = known[pd.Series(np.arange(len(known)), known.astype("str")).loc[table[name]].to_numpy()]
     return table[list(types)]

@@ -26,7 +26,7 @@ from .protocol import GOALS, Options, make_split, name_methods, names_of
 from .recommender import explained
 from .record import FORMAT, Record, checksum, plain
 from .search import Bench, frontier, search_budget
-from .serving import SAMPLE, Server, sample_users, shuffled_users
+from .serving import Server, sample_users, shuffled_users
 from .statistics import Measurements, compare, means, measure
 from ..metrics.fairness import GROUPS, user_groups
 from ..metrics.names import DEFAULT_METRICS, get_metrics
@@ -88,7 +88,7 @@ def make_plan(data: Dataset, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/06_experiment/14_run.ipynb #b101679c
+# %% ../../nbs/06_experiment/14_run.ipynb #7a5149a6
 @dataclass(frozen=True)
 class Choices:
     """All that validation decided."""
@@ -107,8 +107,8 @@ def _shares(weights: Mapping[str, float]) -> dict[str, float]:
 def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
     """Pick every system, on validation alone."""
     options, signals, users = plan.options, dict(plan.signals), sample_users(validation, plan.options.seed)
-    if np.count_nonzero(validation.activity) > SAMPLE:
-        note(f"Tuning and the validation metrics use a sample of {SAMPLE:,} users; the test uses all.")
+    if np.count_nonzero(validation.activity) > len(users):
+        note(f"Tuning and the validation metrics use a sample of {len(users):,} users; the test uses all.")
     fitted = fit_all(
         {name: get_scorer(each) for name, each in signals.items() if name not in OWN_PARAMETERS}, train, "Fitting"
     )
@@ -153,7 +153,7 @@ def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
     trials = trials[[*trials.columns.drop(last), *last]].astype({"method": "str", "within_budget": "boolean"})
     return Choices(signals, systems, points, results, trials)
 
-# %% ../../nbs/06_experiment/14_run.ipynb #835035a6
+# %% ../../nbs/06_experiment/14_run.ipynb #39e2ec0a
 def _by_group(results: Mapping[str, Measurements], groups: np.ndarray) -> pd.DataFrame:
     rows = []
     for name, measurements in results.items():
@@ -230,7 +230,8 @@ def run_experiment(data: Dataset, options: Options) -> Record:
         | {"goals": [goal.label for goal in plan.goals], "metrics": [metric.label for metric in plan.metrics]}
         | {"methods": list(plan.methods)[1:], "signals": list(plan.signals)},
         "seed": options.seed,
-        "data": {"name": data.name, "checksum": source, "test_users": len(users), "protocol": split.protocol},
+        "data": {"name": data.name, "checksum": source, "protocol": split.protocol}
+        | {"test_users": len(users), "cold_users": np.count_nonzero(known.activity[users] == 0)},
         "versions": {
             name: version(name) for name in ["noverec_nb", "numpy", "scipy", "pandas", "numba", "scikit-learn"]
         },

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Result', 'run']
 
-# %% ../../nbs/08_present/05_result.ipynb #63e08b72
+# %% ../../nbs/08_present/05_result.ipynb #0066bad8
 from dataclasses import fields
 from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.dataset import Dataset
@@ -24,12 +25,13 @@ from ..experiment.protocol import Options
 from ..experiment.recommender import Recommender
 from ..experiment.record import Record, replacing
 from ..experiment.run import run_experiment
-from .figures import FIGURES, draw
-from .report import headline, png, render, summary
+from .figures import FIGURES, draw, png
+from .files import note_formulas
+from .report import headline, render, summary
 from ..rerank.names import get_reranker
 from ..scorers.names import get_scorer
 
-# %% ../../nbs/08_present/05_result.ipynb #d9bee30e
+# %% ../../nbs/08_present/05_result.ipynb #1df16bed
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -58,10 +60,11 @@ class Result(Record):
         """Write the run folder, whole or not at all, and return the path of its report."""
         with replacing(folder) as draft:
             self.write(draft)
+            note_formulas(pd.concat([self.lists, self.heldout]), "import the run's CSV files as text")
             (draft / "figures").mkdir()
             wide, narrow = {}, {}
             for done, name in enumerate(FIGURES, start=1):
-                wide[name], narrow[name] = png(draw(self, name)), png(draw(self, name, narrow=True))
+                wide[name], narrow[name] = png(self, name), png(self, name, narrow=True)
                 (draft / "figures" / f"{name}.png").write_bytes(wide[name])
                 progress("Drawing", done, len(FIGURES))
             (draft / "report.html").write_text(render(self, wide, narrow), encoding="utf-8")
