@@ -93,11 +93,11 @@ def test_the_tuning_sample_is_noted_and_the_test_uses_everyone(shop, monkeypatch
 def test_a_cut_in_time_serves_cold_users_and_never_sees_the_future(shop):
     result = nr.run(*shop, split="time", cut=1800)
     log = shop[0]
-    before, cold = log[log["timestamp"] < 1800], f"u{299}"
+    before = log[log["timestamp"] < 1800]
     assert len(result.heldout.query("split == 'test'")) == len(log) - len(before)
     assert any(note.startswith("On average, 0% of the training rows") for note in result.notes)
     popular = before["item_id"].value_counts().sort_index().nlargest(10).index.tolist()
-    assert result.lists.query("user_id == @cold").groupby("system")["item_id"].agg(list).tolist() == [popular] * 8
+    assert result.lists.query("user_id == 'u299'").groupby("system")["item_id"].agg(list).tolist() == [popular] * 8
     assert "without a history" in result.summary
 
 

@@ -231,7 +231,7 @@ def _sensitivity(canvas: Canvas) -> None:
         ax.set(xlabel="Change in the signal's weight", ylabel=label)
     canvas.legend()
 
-# %% ../../nbs/08_present/02_figures.ipynb #1a8bc8a0
+# %% ../../nbs/08_present/02_figures.ipynb #408a798f
 FIGURES: dict[str, tuple[Callable[[Canvas], None], str]] = {  # Each with its caption
     "frontier": (
         _frontier,
@@ -265,7 +265,7 @@ def png(run: Record, name: str, narrow: bool = False) -> bytes:
     """One figure of a run, as the contents of a PNG file."""
     with _drawn(run, name, narrow) as figure:
         figure.set_dpi(120)
-        FigureCanvasAgg(figure).print_png(buffer := BytesIO(), metadata={"Software": None})
+        FigureCanvasAgg(figure).print_png(buffer := BytesIO(), metadata={"Software": None})  # type: ignore[no-untyped-call]
     return buffer.getvalue()
 
 
