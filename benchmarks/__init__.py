@@ -1,0 +1,1 @@
+"""Benchmarks beside other libraries. Run `python -m benchmarks --help` in a checkout."""

@@ -1,0 +1,191 @@
+"""The jobs: the input that both sides get, and what it means for their outputs to agree."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
+
+import noverec_nb as nr
+from noverec_nb.data.splits import split_random
+from noverec_nb.scorers.neighbours import ItemKNN
+
+from .ours import dataset
+from .synthetic import make_log
+from .worker import Arrays
+
+PAIR = ["user_id", "item_id"]
+
+
+def _arrays(**tables: pd.DataFrame) -> dict[str, Any]:
+    """Each column as an array named `table.column`; see `worker.table`."""
+    return {
+        f"{name}.{column}": cells.to_numpy(str if cells.dtype == "str" else None)
+        for name, frame in tables.items()
+        for column, cells in frame.items()
+    }
+
+
+@lru_cache
+def _films() -> dict[str, Any]:
+    """The real genres of the films of movielens-small, as a table and as a matrix."""
+    data = nr.load("movielens-small")
+    flags = data.features.toarray()
+    flags = flags[flags.any(axis=1)]
+    genres = ["|".join(np.array(data.feature_names)[row > 0]) for row in flags]
+    items = pd.DataFrame({"item_id": range(len(flags)), "genres": genres})
+    return {**_arrays(items=items), "features": flags, "n_items": len(flags)}
+
+
+def _distinct(rng: np.random.Generator, among: Any, users: int, n: int) -> Any:
+    """For each user, `n` distinct items from all over `among`."""
+    places = rng.integers(1, len(among) // n, (users, n)).cumsum(axis=1) + rng.integers(len(among), size=(users, 1))
+    return rng.permutation(among)[rng.permuted(places % len(among), axis=1)]
+
+
+def _recs(rng: np.random.Generator, items: Any) -> pd.DataFrame:
+    (users, n), scores = items.shape, -np.sort(-rng.random(items.shape))
+    columns = np.arange(users).repeat(n), items.ravel(), scores.ravel(), np.tile(np.arange(1, n + 1), users)
+    return pd.DataFrame(dict(zip([*PAIR, "score", "rank"], columns, strict=True)))
+
+
+def big_log(tiny: bool, folder: Path) -> Arrays:
+    size = (300, 400, 15_000) if tiny else (138_000, 27_000, 15_000_000)
+    return {**_arrays(train=make_log(*size)[0][PAIR]), "n_items": size[1]}
+
+
+def fitted_knn(tiny: bool, folder: Path) -> Arrays:
+    """Both sides score from the same neighbours, since the two fits may settle a tie for the last one differently."""
+    given = big_log(tiny, folder)
+    similarity = ItemKNN(100).fit(dataset(given)).similarity_
+    parts = similarity.data, similarity.indices.astype(np.int32), similarity.indptr.astype(np.int32)
+    return {**given, **dict(zip(["values", "columns", "starts"], parts, strict=True))}
+
+
+def movielens_1m(tiny: bool, folder: Path) -> Arrays:
+    if tiny:
+        return big_log(tiny, folder)
+    data = nr.load("ml-1m-first2999")
+    return {"train.user_id": data.users, "train.item_id": data.items, "n_items": data.n_items}
+
+
+def candidates(tiny: bool, folder: Path, method: str = "mmr", embedding: bool = False, times: int = 1) -> Arrays:
+    rng, films = np.random.default_rng(0), _films()
+    recs = _recs(rng, _distinct(rng, np.arange(films["n_items"]), times * (200 if tiny else 10_000), 100))
+    given = {**films, **_arrays(recs=recs), "method": method}
+    # pyversity clips negative cosines, so the embedding has none.
+    return given | ({"features": rng.random((films["n_items"], 64), np.float32) ** 3} if embedding else {})
+
+
+def _held_out(users: int, n: int) -> tuple[dict[str, Any], Any]:
+    """A log of 20 rows a user, with the last 2 of each held out; and `n` items for each user, some of them hits."""
+    rng, films = np.random.default_rng(0), _films()
+    log = make_log(users, films["n_items"], 20 * users)[0][PAIR].astype("int64")
+    held = log.groupby("user_id").cumcount(ascending=False) < 2
+    known, last = log["item_id"][~held].unique(), log["item_id"][held].to_numpy()[1::2]
+    items = _distinct(rng, known, users, n)
+    hits = np.flatnonzero((rng.random(users) < 0.5) & np.isin(last, known) & (items != last[:, None]).all(axis=1))
+    items[hits, rng.integers(n, size=len(hits))] = last[hits]
+    return {**films, **_arrays(train=log[~held], test=log[held])}, items
+
+
+def judged_lists(tiny: bool, folder: Path, times: int = 1) -> Arrays:
+    given, items = _held_out(times * (200 if tiny else 100_000), 10)
+    return given | _arrays(recs=_recs(np.random.default_rng(1), items))
+
+
+def pool(tiny: bool, folder: Path) -> Arrays:
+    rng, (users, trials) = np.random.default_rng(1), (200, 3) if tiny else (1000, 200)
+    given, items = _held_out(users, 300)
+    hit = items == given["test.item_id"][1::2, None]
+    return given | {
+        "pool": items.astype(np.int32),
+        "values": (rng.random((users, 4, 300)) + 0.3 * hit[:, None]).astype(np.float32),
+        "weights": rng.dirichlet(np.ones(4), trials),
+        "diversities": rng.uniform(0.05, 0.6, trials),
+    }
+
+
+def ratings(tiny: bool, folder: Path, plus: bool = False) -> Arrays:
+    data = nr.load("movielens-small")
+    split = split_random(data.take(data.users < 60) if tiny else data, 0.25, validation=False)
+    train, test = (part.to_frame()[[*PAIR, "rating"]] for part in [split.train, split.test])
+    return {**_arrays(train=train, test=test), "plus": plus}
+
+
+def files(tiny: bool, folder: Path, size: tuple[int, int, int], times: int = 1) -> Arrays:
+    users, items, rows = (30, 200, 600) if tiny else size
+    for name, frame in zip(["log", "items"], make_log(times * users, items, times * rows), strict=True):
+        csv.write_csv(pa.Table.from_pandas(frame), folder / f"{name}.csv")
+    return {"folder": str(folder)}
+
+
+def same_lists(ours: Any, theirs: Any) -> tuple[bool, str]:
+    """A few lists may differ: scores tie, or differ by less than float32 can tell."""
+    share = (ours == theirs).all(axis=1).mean()
+    return bool(share >= 0.99), f"{share:.2%} of lists equal"
+
+
+def within(tolerance: float) -> Callable[[Any, Any], tuple[bool, str]]:
+    """Outputs agree if no number differs by more than this share."""
+
+    def agree(ours: Any, theirs: Any) -> tuple[bool, str]:
+        gap = np.max(np.abs(ours - theirs) / np.where(theirs == 0, 1, np.abs(theirs)))
+        return bool(gap <= tolerance), f"within {gap:.0e}"
+
+    return agree
+
+
+@dataclass(frozen=True)
+class Job:
+    """One row of the table."""
+
+    title: str
+    function: str  # Its name in `ours` and in `peers`
+    make: Callable[..., Arrays]  # The input, from `tiny` and a folder to write in
+    peer: str | None = None  # The environment of the other side
+    agree: Callable[[Any, Any], tuple[bool, str]] = same_lists
+    goal: float | None = None  # The ratio to reach
+    tenfold: bool = False  # Is the other side ours, with ten times the users?
+    long: bool = False  # Run it only when it is named?
+
+
+JOBS = {
+    "knn-fit": Job("ItemKNN fit, 100 neighbours, 15M interactions", "knn_fit", big_log, "implicit", within(1e-4), 3),
+    "knn-top": Job("ItemKNN top 10, 138,000 users", "knn_top", fitted_knn, "implicit", goal=6),
+    "ease": Job("EASE fit and top 10, half of MovieLens 1M", "ease", movielens_1m, "RecTools", goal=2),
+}
+for method, on_arrays, on_frames in [("mmr", 60, 25), ("dpp", 40, 17)]:
+    title, make = f"{method.upper()}, 100 to 10, 10,000 users", partial(candidates, method=method)
+    JOBS |= {
+        method: Job(f"{title}, genres", "rerank_arrays", make, "pyversity", goal=on_arrays),
+        f"{method}-embedding": Job(f"{title}, embedding", "rerank_arrays", partial(make, embedding=True), "pyversity"),
+        f"{method}-frames": Job(
+            f"{title}, genres, from DataFrames", "rerank_frames", make, "pyversity", goal=on_frames
+        ),
+    }
+JOBS |= {
+    "metrics": Job(
+        "Seven metrics, 100,000 users, from DataFrames", "evaluate", judged_lists, "RecTools", within(1e-5), 15
+    ),
+    "trials": Job("200 trials, 1,000 users", "trials", pool, "RecTools and pyversity", within(0.01), 100),
+    "svd": Job("SVD fit and RMSE, movielens-small", "factorise", ratings, "Surprise", within(0.03)),
+    "svdpp": Job("SVD++ fit and RMSE, the same", "factorise", partial(ratings, plus=True), "Surprise", within(0.03)),
+    "evaluate-10x": Job("evaluate, 100,000 users", "evaluate", judged_lists, tenfold=True),
+    "rerank-10x": Job("rerank, 10,000 users", "rerank_frames", candidates, tenfold=True),
+    "run-10x": Job("run, 1,000 users", "run", partial(files, size=(1000, 2000, 50_000)), tenfold=True),
+    "run-20m": Job(
+        "run, 138,000 users, 27,000 items, 20M rows",
+        "run",
+        partial(files, size=(138_000, 27_000, 20_000_000)),
+        long=True,
+    ),
+    "run-wide": Job(
+        "run, 50,000 users, 200,000 items, 3M rows", "run", partial(files, size=(50_000, 200_000, 3_000_000)), long=True
+    ),
+}

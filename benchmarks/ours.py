@@ -1,0 +1,101 @@
+"""Each job with noverec_nb. A function prepares what is not timed, and returns the call to time."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+import noverec_nb as nr
+from noverec_nb.experiment.pool import Pool, Ranker, System
+from noverec_nb.experiment.search import Bench
+from noverec_nb.metrics.names import get_metrics
+from noverec_nb.metrics.rating_error import rating_error
+from noverec_nb.rerank.names import get_reranker
+from noverec_nb.scorers.ease import EASE
+from noverec_nb.scorers.factorisation import BiasedMF, SVDpp
+from noverec_nb.scorers.neighbours import ItemKNN
+from noverec_nb.scorers.recommend import recommend
+
+from .worker import Arrays, Call, table
+
+SEVEN = "NDCG,MRR,Precision,Recall,EIP,ILD,Coverage"
+METHODS = {"mmr": "mmr:scale=raw", "dpp": "dpp"}  # pyversity's MMR takes the scores as they are.
+
+
+def dataset(given: Arrays, name: str = "train") -> nr.Dataset:
+    """A table that is sorted by user, with its ids as the codes."""
+    users, items = (given[f"{name}.{role}_id"].astype(np.int32) for role in ["user", "item"])
+    ids = pd.RangeIndex(users[-1] + 1), pd.RangeIndex(int(given["n_items"]))
+    features = sparse.csr_array(given["features"], dtype=float) if "features" in given else None
+    listed = None if features is None else np.ones(len(ids[1]), bool)
+    return nr.Dataset(*ids, users, items, np.arange(len(users)), features=features, listed=listed)
+
+
+def knn_fit(given: Arrays) -> Call:
+    data = dataset(given)
+    _ = data.matrix  # The peer, too, starts from a sparse matrix.
+    return lambda: ItemKNN(100).fit(data).similarity_.sum(axis=1)
+
+
+def knn_top(given: Arrays) -> Call:
+    data, model = dataset(given), ItemKNN(100)
+    model.factors_ = None
+    model.similarity_ = sparse.csr_array((given["values"], given["columns"], given["starts"]), (data.n_items,) * 2)
+    return lambda: recommend(model, data).items
+
+
+def ease(given: Arrays) -> Call:
+    data = dataset(given)
+    return lambda: recommend(EASE(ridge=300, decay=0).fit(replace(data)), data).items  # A copy has no cached matrix.
+
+
+def rerank_arrays(given: Arrays) -> Call:
+    data, reranker = dataset(given, "recs"), get_reranker(METHODS[str(given["method"])], 0.5)
+    rows = data.items.reshape(-1, 100), given["recs.score"].reshape(-1, 100)
+    candidates = nr.Lists(np.arange(data.n_users), *rows, data.user_ids, data.item_ids)
+    return lambda: reranker(candidates, data).items
+
+
+def rerank_frames(given: Arrays) -> Call:
+    recs, items, method = table(given, "recs"), table(given, "items"), METHODS[str(given["method"])]
+    return lambda: nr.rerank(recs, items, method=method, diversity=0.5)["item_id"].to_numpy().reshape(-1, 10)
+
+
+def evaluate(given: Arrays) -> Call:
+    recs, train, test = (table(given, name) for name in ["recs", "train", "test"])
+    return lambda: nr.evaluate(recs, test, train, given["features"], metrics=SEVEN).iloc[0]
+
+
+def trials(given: Arrays) -> Call:
+    train, test, items, signals = dataset(given), dataset(given, "test"), given["pool"], ("a", "b", "c", "d")
+    lists = nr.Lists(np.arange(len(items)), items, np.zeros(items.shape), train.user_ids, train.item_ids)
+    pool = Pool(lists, signals, given["values"], np.zeros(len(items), bool))
+    bench = Bench(pool, Ranker(train, 10, {"mmr": get_reranker(METHODS["mmr"])}), test, get_metrics(SEVEN, 10))
+    blends = [dict(zip(signals, weights, strict=True)) for weights in given["weights"]]
+    systems = [
+        System(blends[0], blend, method="mmr", diversity=diversity)
+        for blend, diversity in zip(blends, given["diversities"], strict=True)
+    ]
+    return lambda: bench.run("trials", systems, "Trying").table[[metric.label for metric in bench.metrics]]
+
+
+def factorise(given: Arrays) -> Call:
+    train, test, model = nr.read(table(given, "train")), table(given, "test"), SVDpp if given["plus"] else BiasedMF
+    return lambda: rating_error(model().fit(train).predict(test), test).rmse
+
+
+def run(given: Arrays) -> Call:
+    """The whole command, from the CSV files to the run folder. Its output is the NDCG of each system."""
+    from noverec_nb.present.cli import app
+
+    folder = Path(str(given["folder"]))
+    arguments = ["run", folder / "log.csv", "--items", folder / "items.csv", "--out", folder / "run"]
+
+    def call() -> Any:
+        app([str(argument) for argument in arguments], standalone_mode=False)
+        return pd.read_csv(folder / "run" / "metrics.csv")["NDCG@10"]
+
+    return call
