@@ -52,8 +52,8 @@ def run_side(
     return np.load(folder / "output.npy"), json.loads((folder / "output.json").read_text())
 
 
-def run_job(job: Job, tiny: bool, threads: int, cold: bool) -> dict[str, Any]:
-    """One row of results. With `cold`, our kernels are first compiled into an empty cache, and that is timed."""
+def run_job(job: Job, tiny: bool, threads: int, kernels: Path | None) -> dict[str, Any]:
+    """One row of results. If the cache folder `kernels` is new, a tiny input fills it first, and that is timed."""
     settings = {f"{library}_NUM_THREADS": str(threads) for library in ["NUMBA", "OMP", "OPENBLAS", "MKL"]}
     row: dict[str, Any] = {"title": job.title, "hardware": hardware(), "threads": threads, "date": str(date.today())}
     seconds = 0 if tiny else SECONDS
@@ -63,8 +63,8 @@ def run_job(job: Job, tiny: bool, threads: int, cold: bool) -> dict[str, Any]:
         def give(arrays: Arrays) -> None:
             np.savez(folder / "input.npz", **arrays)
 
-        if cold:
-            settings["NUMBA_CACHE_DIR"] = str(folder / "kernels")
+        settings |= {"NUMBA_CACHE_DIR": str(kernels)} if kernels else {}
+        if kernels and not kernels.exists():
             give(job.make(True, folder))
             row["compile_seconds"] = run_side(job, None, folder, 0, settings)[1]["first_seconds"]
         give(job.make(tiny, folder))
@@ -114,8 +114,10 @@ def main() -> None:
     out = options.out or (None if options.tiny else ROOT / "benchmarks" / "results.json")
     results, wrong = json.loads(out.read_text()) if out and out.exists() else {}, []
     print(f"{hardware()}; {options.threads} threads")
+    caches = TemporaryDirectory()
     for name in options.jobs or usual:
-        row = run_job(JOBS[name], options.tiny, options.threads, cold=not (options.tiny or options.warm))
+        kernels = None if options.tiny or options.warm else Path(caches.name) / (JOBS[name].compiles_as or name)
+        row = run_job(JOBS[name], options.tiny, options.threads, kernels)
         print(f"\n{name}{' (tiny)' * options.tiny}: {describe(row)}", flush=True)
         if not row["agree"]:
             wrong.append(name)
@@ -123,6 +125,7 @@ def main() -> None:
             results[name] = results.get(name, {}) | row
             rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
             out.write_text(json.dumps({job: rounded[job] for job in JOBS if job in rounded}, indent=1) + "\n")
+    caches.cleanup()
     if wrong:
         sys.exit(f"The outputs of {', '.join(wrong)} do not agree, so their figures were not saved.")
 

@@ -152,6 +152,7 @@ class Job:
     agree: Callable[[Any, Any], tuple[bool, str]] = same_lists
     goal: float | None = None  # The ratio to reach
     tenfold: bool = False  # Is the other side ours, with ten times the users?
+    compiles_as: str | None = None  # Another job with the same kernels, which spares compiling them twice
     long: bool = False  # Run it only when it is named?
 
 
@@ -164,9 +165,11 @@ for method, on_arrays, on_frames in [("mmr", 60, 25), ("dpp", 40, 17)]:
     title, make = f"{method.upper()}, 100 to 10, 10,000 users", partial(candidates, method=method)
     JOBS |= {
         method: Job(f"{title}, genres", "rerank_arrays", make, "pyversity", goal=on_arrays),
-        f"{method}-embedding": Job(f"{title}, embedding", "rerank_arrays", partial(make, embedding=True), "pyversity"),
+        f"{method}-embedding": Job(
+            f"{title}, embedding", "rerank_arrays", partial(make, embedding=True), "pyversity", compiles_as=method
+        ),
         f"{method}-frames": Job(
-            f"{title}, genres, from DataFrames", "rerank_frames", make, "pyversity", goal=on_frames
+            f"{title}, genres, from DataFrames", "rerank_frames", make, "pyversity", goal=on_frames, compiles_as=method
         ),
     }
 JOBS |= {
@@ -176,8 +179,8 @@ JOBS |= {
     "trials": Job("200 trials, 1,000 users", "trials", pool, "RecTools and pyversity", within(0.01), 100),
     "svd": Job("SVD fit and RMSE, movielens-small", "factorise", ratings, "Surprise", within(0.03)),
     "svdpp": Job("SVD++ fit and RMSE, the same", "factorise", partial(ratings, plus=True), "Surprise", within(0.03)),
-    "evaluate-10x": Job("evaluate, 100,000 users", "evaluate", judged_lists, tenfold=True),
-    "rerank-10x": Job("rerank, 10,000 users", "rerank_frames", candidates, tenfold=True),
+    "evaluate-10x": Job("evaluate, 100,000 users", "evaluate", judged_lists, tenfold=True, compiles_as="metrics"),
+    "rerank-10x": Job("rerank, 10,000 users", "rerank_frames", candidates, tenfold=True, compiles_as="mmr"),
     "run-10x": Job("run, 1,000 users", "run", partial(files, size=(1000, 2000, 50_000)), tenfold=True),
     "run-20m": Job(
         "run, 138,000 users, 27,000 items, 20M rows",

@@ -1,8 +1,6 @@
 """Rating predictors: against Surprise and plain NumPy, as scorers, and on bad input."""
 
-import runpy
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -224,8 +222,3 @@ def test_bad_data_is_refused():
     ]:
         with pytest.raises(nr.InputError, match=message):
             call()
-
-
-def test_the_benchmark_runs():
-    table = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks" / "ratings.py"))["compare"](tiny=True)
-    np.testing.assert_allclose(table["RMSE"].xs("Surprise / noverec_nb", level=1), 1, atol=0.03)

@@ -74,7 +74,7 @@ def stack(parts: Sequence[Lists]) -> Lists:
     arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ["users", "items", "scores"]}
     return Lists(**arrays, user_ids=parts[0].user_ids, item_ids=parts[0].item_ids)
 
-# %% ../../nbs/01_core/05_lists.ipynb #4f0a70fb
+# %% ../../nbs/01_core/05_lists.ipynb #14ee055c
 @kernel
 def _raise_to(peaks: Array, scores: Array) -> None:
     for lane in range(len(scores)):  # Adding 0 forces a plain store; a conditional one is five times slower.
@@ -107,25 +107,37 @@ def _kth_largest(values: Array, k: int) -> float:
 def select_top(scores: Array, columns: Array, best: Array) -> None:
     """Fill `columns` and `best` with the places and values of the largest `scores`; -1 and NaN past the last."""
     n, k = len(scores), len(columns)
-    lanes = 32 * (int(np.sqrt(n * k)) // 32 + 1)
-    peaks = np.full(min(lanes, n), -np.inf, scores.dtype)
-    for first in range(0, n, lanes):
-        _raise_to(peaks, scores[first : first + lanes])
+    lanes = 32 * ((n if n < 4 * k else int(np.sqrt(n * k))) // 32 + 1)
+    peaks = np.full(lanes, -np.inf, scores.dtype)
+    for start in range(0, n, lanes):
+        _raise_to(peaks, scores[start : start + lanes])
     bar = _kth_largest(peaks, k + 1)
 
-    room = k * (n // lanes + 1) + 1
+    room = k * (n // lanes + 1) + 32
     places, values, held = np.empty(room, np.int32), np.empty(room, scores.dtype), 0
-    for lane in range(len(peaks)):
-        if peaks[lane] > bar:
-            for column in range(lane, n, lanes):
-                places[held], values[held] = column, scores[np.uint64(column)]
-                held += scores[np.uint64(column)] > bar
-    for one in range(held):  # A score's rank is the number of those that beat it.
-        rank, place, value = np.int32(0), places[one], values[one]
-        for other in range(held):
-            rank = np.int32(rank + ((values[other] > value) | ((values[other] == value) & (places[other] < place))))
-        if rank < k:
-            columns[rank], best[rank] = place, value
+    for lane in range(min(lanes, n)):
+        column = lane if (lanes > n) | (peaks[lane] > bar) else n
+        while column < n:
+            places[held], values[held] = column, scores[np.uint64(column)]
+            held += scores[np.uint64(column)] > bar
+            column += lanes
+    whole = 32 * (held // 32 + 1)  # Counting is quickest over a multiple of 32 values.
+    for spare in range(held, whole):
+        values[spare] = -np.inf
+    equals = np.zeros(k, np.int32)
+    for one in range(held):  # A score's rank is the number of higher ones, plus that of equal ones before it.
+        first, place, value = np.int32(0), places[one], values[one]
+        for other in range(whole):
+            first = np.int32(first + (values[other] > value))
+        if first < k:
+            rank = first + equals[first]
+            equals[first] += rank < k
+            while rank > first and columns[rank - 1] > place:
+                if rank < k:
+                    columns[rank], best[rank] = columns[rank - 1], best[rank - 1]
+                rank -= 1
+            if rank < k:
+                columns[rank], best[rank] = place, value
 
     for column in range(n if bar > -np.inf else 0):  # Scores that equal the bar fill the rest, earliest first.
         if held >= k:

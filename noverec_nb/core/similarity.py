@@ -93,7 +93,7 @@ def similarities(space: Space, item: int, others: Array, out: Array) -> None:
                 dot = table[a, b] if short < len(table) else _dot(starts, columns, values, n_features, short, long)
             out[place] = dot / (squares[a] + squares[b] - dot if jaccard else np.sqrt(squares[a] * squares[b]))
 
-# %% ../../nbs/01_core/06_similarity.ipynb #35cdae7d
+# %% ../../nbs/01_core/06_similarity.ipynb #8bf7ea6b
 def item_features(data: Dataset) -> sparse.csr_array:
     """Items by features; without any features, items by the users who have them in `data`."""
     return data.matrix.T.tocsr().astype(np.float64) if data.features is None else data.features
@@ -108,7 +108,7 @@ def feature_space(features: sparse.csr_array) -> Space:
     known = np.flatnonzero(sizes)
     # Equal rows, and in practice only those, have equal projections on two random directions.
     projections = features[known] @ np.random.default_rng(0).normal(size=(features.shape[1], 2))
-    _, first, inverse = np.unique(projections @ np.array([1, 1j]), return_index=True, return_inverse=True)
+    _, first, inverse = np.unique(projections.view(complex).ravel(), return_index=True, return_inverse=True)
     order = np.argsort(-sizes[known[first]], kind="stable")
     kinds = np.full(features.shape[0], -1, np.int32)
     kinds[known] = np.argsort(order)[inverse]
@@ -118,12 +118,14 @@ def feature_space(features: sparse.csr_array) -> Space:
     head = rows[: 0 if not few and rows.nnz == rows.shape[0] * rows.shape[1] else TABLE_KINDS]
     if head.nnz > head.shape[0] * head.shape[1] / 4:
         table = (dense := head.toarray()) @ dense.T
+    elif head.shape[1] <= TABLE_KINDS:
+        table = head @ head.T.toarray(order="C")
     else:
         table = np.ascontiguousarray((head @ head.T).toarray())
     cosines = np.full((len(table) + 1, len(table) + 1) if few else (0, 0), np.nan)
     if few:
-        cosines[1:, 1:] = table / np.sqrt(np.outer(squares, squares))
-        np.fill_diagonal(cosines[1:, 1:], 1)
+        inner = np.outer(squares, squares, out=cosines[1:, 1:])
+        np.fill_diagonal(np.divide(table, np.sqrt(inner, out=inner), out=inner), 1)
     starts, columns = rows.indptr.astype(np.int64), rows.indices.astype(np.int32)
     return Space(kinds, starts, columns, rows.data, squares, table, cosines, features.shape[1], False)
 

@@ -18,7 +18,7 @@ from ..core.ids import encode
 from ..core.kernels import Array
 from ..core.messages import InputError, counted, note
 
-# %% ../../nbs/02_data/04_assemble.ipynb #d3fb28d5
+# %% ../../nbs/02_data/04_assemble.ipynb #7a93e217
 @dataclass(frozen=True, eq=False)
 class ItemTable:
     """What is known of some items, one row an item."""
@@ -40,10 +40,12 @@ def item_table(items: pd.DataFrame) -> ItemTable:
         titles = ranked[~ranked.index.duplicated()].sort_index().to_numpy(dtype=object)
     if "genres" not in items:
         return ItemTable(pd.Series(ids), titles)
-    genres = items["genres"].astype("str").str.split("|").explode().str.strip()
+    mix, mixes = pd.factorize(items["genres"].astype("str"), use_na_sentinel=False)  # Few are distinct.
+    genres = pd.Series(mixes).str.split("|").explode().str.strip()
     genres = genres[genres.notna() & ~genres.isin(["", "(no genres listed)"])]
     columns, names = pd.factorize(genres, sort=True)
-    flags = sparse.csr_array((np.ones(len(genres)), (genres.index, columns)), shape=(len(ids), len(names)))
+    flags = sparse.csr_array((np.ones(len(genres)), (genres.index, columns)), shape=(len(mixes), len(names)))
+    flags = (sparse.csr_array((np.ones(len(mix)), (codes, mix)), shape=(len(ids), len(mixes))) @ flags).sorted_indices()
     return ItemTable(pd.Series(ids), titles, flags.sign() if len(names) else None, tuple(names))
 
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['MAX_CELLS', 'read_ranked', 'to_lists']
 
-# %% ../../nbs/02_data/10_ranked.ipynb #5740749a
+# %% ../../nbs/02_data/10_ranked.ipynb #137ef75e
 from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
 
-from ..core.kernels import Array
+from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
 from .files import Table
@@ -53,7 +53,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
     note_columns(table, {role: column.name for role, column in cells.items()})
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/02_data/10_ranked.ipynb #8f054f47
+# %% ../../nbs/02_data/10_ranked.ipynb #86fbea89
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
@@ -64,6 +64,12 @@ def _sorted_rows(users: Array, items: Array, keys: list[Array]) -> Array | slice
     if ((key[1:] > key[:-1]) | (grouped[1:] != grouped[:-1])).all():  # As models write them.
         return order
     return np.lexsort([items, *keys[::-1], users])
+
+
+@kernel
+def _mark_repeats(users: Array, items: Array, last_user: Array, out: Array) -> None:
+    for row in range(len(users)):
+        out[row], last_user[items[row]] = last_user[items[row]] == users[row], users[row]
 
 
 def to_lists(
@@ -80,10 +86,11 @@ def to_lists(
     same = users[1:] == users[:-1]
     if "rank" in rows and (gaps := np.count_nonzero(same & (np.diff(keys[0]) > 1))):
         note(f"{name}: closed {counted(gaps, 'gap')} in the ranks.")
-    pairs = users.astype(np.int64) * len(ids[1]) + items
-    if repeats := np.count_nonzero(np.diff(np.sort(pairs)) == 0):
+    repeated = np.empty(len(users), bool)
+    _mark_repeats(users, items, np.full(len(ids[1]), -1, np.int32), repeated)
+    if repeats := np.count_nonzero(repeated):
         note(f"{name}: {counted(repeats, 'repeated item')} counted once, at the best rank; later items moved up.")
-        first = ~pd.Index(pairs).duplicated()
+        first = ~repeated
         users, items, keys = users[first], items[first], [key[first] for key in keys]
         same = users[1:] == users[:-1]
     if ties := np.count_nonzero(np.logical_and.reduce([same, *(key[1:] == key[:-1] for key in keys)])):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ItemWeights', 'most_popular', 'ridge_inverse', 'EASE']
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #4886e3a1
+# %% ../../nbs/03_scorers/07_ease.ipynb #7b6fd36f
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,12 +13,12 @@ import numpy as np
 from scipy import linalg, sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array
+from ..core.kernels import Array, kernel
 from ..core.messages import InputError, check_count
 from .linear import LinearScorer, dense_product
 from .neighbours import nearest
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #b9bd50a7
+# %% ../../nbs/03_scorers/07_ease.ipynb #45eb6e5f
 @dataclass(frozen=True, eq=False)
 class ItemWeights:
     """Item-to-item weights: dense from the items `inputs` to the items `targets`, and sparse elsewhere."""
@@ -43,6 +43,15 @@ def most_popular(data: Dataset, n: int) -> Array:
     return np.sort(np.argsort(-data.popularity, kind="stable")[: min(n, np.count_nonzero(data.popularity))])
 
 
+@kernel
+def _mirror(lower: Array, out: Array) -> None:
+    """Write the symmetric matrix with this `lower` triangle, in bands narrow enough to stay in the cache."""
+    for band in range(0, len(out), 16):
+        for row in range(band, len(out)):
+            for column in range(band, min(band + 16, row + 1)):
+                out[row, column] = out[column, row] = lower[row, column]
+
+
 def ridge_inverse(gram: Array, ridge: float) -> Array:
     """The inverse of the symmetric `gram` plus `ridge` on its diagonal, as float32."""
     if not ridge > 0:
@@ -52,8 +61,9 @@ def ridge_inverse(gram: Array, ridge: float) -> Array:
     if not len(matrix):
         return matrix.astype(np.float32)
     factor, _ = linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
-    lower = np.tril(linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0].astype(np.float32))
-    return np.ascontiguousarray(lower + np.tril(lower, -1).T)
+    inverse = np.empty(matrix.shape, np.float32)
+    _mirror(linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0], inverse)
+    return inverse
 
 # %% ../../nbs/03_scorers/07_ease.ipynb #5ffa007e
 class EASE(LinearScorer):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LinearScorer', 'csr_parts', 'dense_product', 'unit_rows']
 
-# %% ../../nbs/03_scorers/02_linear.ipynb #4e2eb5ae
+# %% ../../nbs/03_scorers/02_linear.ipynb #7a7d7f7e
 from abc import abstractmethod
 
 import numpy as np
@@ -13,7 +13,7 @@ from scipy import sparse
 
 from ..core.dataset import Histories
 from ..core.interfaces import Scorer
-from ..core.kernels import Array, kernel, over_rows
+from ..core.kernels import Array, add_product_row, kernel, over_rows
 
 # %% ../../nbs/03_scorers/02_linear.ipynb #f6b88772
 class LinearScorer(Scorer):
@@ -31,17 +31,11 @@ class LinearScorer(Scorer):
         """Add up the votes of each user's history."""
         return self.votes(histories.matrix(self.weights(histories)))
 
-# %% ../../nbs/03_scorers/02_linear.ipynb #a7a37f4d
+# %% ../../nbs/03_scorers/02_linear.ipynb #a6d3b7ef
 @kernel
 def _add_product(start: int, stop: int, left: tuple[Array, ...], right: tuple[Array, ...], out: Array) -> None:
-    left_starts, middle, weights = left
-    right_starts, columns, values = right
     for row in range(start, stop):
-        total = out[row]
-        for entry in range(left_starts[row], left_starts[row + 1]):
-            weight, first, last = weights[entry], right_starts[middle[entry]], right_starts[middle[entry] + 1]
-            for other in range(np.uint64(first), np.uint64(last)):  # Unsigned indices need no check for being negative.
-                total[np.uint32(columns[other])] += weight * values[other]
+        add_product_row(left, right, row, out[row])
 
 
 def csr_parts(matrix: sparse.csr_array) -> tuple[Array, Array, Array]:
@@ -59,6 +53,10 @@ def dense_product(left: sparse.csr_array, right: sparse.csr_array) -> Array:
 
 def unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:
     """`matrix` as float32 with each row scaled to length 1; empty rows stay empty."""
-    lengths = np.sqrt(matrix.multiply(matrix).sum(axis=1, dtype=np.float64))
-    scaled = sparse.diags_array(1 / np.where(lengths > 0, lengths, 1)) @ matrix
-    return scaled.tocsr().astype(np.float32).sorted_indices()
+    rows = sparse.csr_array(matrix, copy=True)
+    rows.sum_duplicates()
+    rows.eliminate_zeros()
+    lengths = np.sqrt(rows.power(2).sum(axis=1, dtype=np.float64))
+    scale = np.repeat(1 / np.where(lengths > 0, lengths, 1), np.diff(rows.indptr))
+    rows.data = np.multiply(scale, rows.data, out=scale).astype(np.float32)
+    return rows

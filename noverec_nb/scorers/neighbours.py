@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['nearest', 'ItemKNN', 'UserKNN']
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #b5019cd5
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #b4e93802
 from typing import Self
 
 import numpy as np
@@ -14,29 +14,22 @@ from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Scorer
-from ..core.kernels import Array, kernel, over_rows
+from ..core.kernels import Array, add_product_row, kernel, over_rows
 from ..core.lists import select_top, top_k
 from ..core.messages import check_count
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 from .recommend import user_blocks
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #e8ad0dde
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #0aab10e9
 @kernel
 def _nearest(
     start: int, stop: int, left: tuple[Array, ...], right: tuple[Array, ...], columns: Array, best: Array
 ) -> None:
-    left_starts, middle, weights = left
-    right_starts, others, values = right
-    size = len(columns)
+    (left_starts, middle, _), (right_starts, others, _), size = left, right, len(columns)
     total, marks = np.zeros(size, np.float32), np.zeros(size // 64 + 1, np.int64)
     touched, sums = np.empty(size, np.int32), np.empty(size, np.float32)
     for row in range(start, stop):
-        work = 0
-        for entry in range(left_starts[row], left_starts[row + 1]):
-            weight, first, last = weights[entry], right_starts[middle[entry]], right_starts[middle[entry] + 1]
-            work += last - first
-            for other in range(np.uint64(first), np.uint64(last)):
-                total[np.uint32(others[other])] += weight * values[other]
+        work = add_product_row(left, right, row, total)
         total[row] = 0
         if work > size // 16:
             select_top(total, columns[row], best[row])
@@ -60,7 +53,8 @@ def _nearest(
 
 def _positive(columns: Array, best: Array, width: int) -> sparse.csr_array:
     keep = best > 0
-    starts = np.concatenate([[0], np.cumsum(keep.sum(axis=1))])
+    # SciPy widens the columns to the type of the starts, and every product would then have to narrow them again.
+    starts = np.concatenate([[0], np.cumsum(keep.sum(axis=1))]).astype(sparse.get_index_dtype(maxval=keep.size))
     return sparse.csr_array((best[keep].astype(np.float32), columns[keep], starts), shape=(len(best), width))
 
 
@@ -69,10 +63,24 @@ def nearest(left: sparse.csr_array, right: sparse.csr_array, n: int) -> sparse.c
     check_count("neighbours", n)
     size = left.shape[0]
     columns, best = np.empty((size, min(n, size)), np.int32), np.empty((size, min(n, size)))
-    over_rows(_nearest, size, csr_parts(left), csr_parts(right), columns, best)
+    starts, others, values = csr_parts(right)
+    others = others.astype(np.uint16) if size <= 1 << 16 else others  # Reading them is most of the work.
+    over_rows(_nearest, size, csr_parts(left), (starts, others, values), columns, best)
     return _positive(columns, best, size)
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #26c0440b
+
+@kernel
+def _top_votes(left: tuple[Array, ...], right: tuple[Array, ...], blank: Array, columns: Array, best: Array) -> None:
+    (starts, seen, _), total = left, np.empty_like(blank)
+    for row in range(len(columns)):
+        for column in range(len(blank)):
+            total[column] = blank[column]
+        add_product_row(left, right, row, total)
+        for entry in range(starts[row], starts[row + 1]):
+            total[seen[entry]] = -np.inf
+        select_top(total, columns[row], best[row])
+
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #adf4a120
 class ItemKNN(LinearScorer):
     """Sum of the cosine similarities to the items of the user's history."""
 
@@ -106,6 +114,17 @@ class ItemKNN(LinearScorer):
         if sparse.issparse(self.similarity_):
             return dense_product(weighted, self.similarity_)
         return np.asarray(weighted @ self.similarity_)
+
+    def top_unseen(self, histories: Histories, catalogue: Array, k: int) -> tuple[Array, Array] | None:
+        """With neighbours, `top_k` of `unseen_scores` one user at a time, so that the scores never leave the cache."""
+        if type(self) is not ItemKNN or not isinstance(self.similarity_, sparse.csr_array):  # A subclass may differ.
+            return None
+        if self.similarity_.shape[0] != histories.n_items:  # `unseen_scores` gives the error.
+            return None
+        shape, blank = (len(histories.users), min(k, histories.n_items)), np.zeros(histories.n_items, np.float32)
+        columns, best, blank[~catalogue] = np.empty(shape, np.int32), np.empty(shape), -np.inf
+        _top_votes(csr_parts(histories.matrix()), csr_parts(self.similarity_), blank, columns, best)
+        return columns, best
 
 # %% ../../nbs/03_scorers/03_neighbours.ipynb #160bb27a
 class UserKNN(Scorer):

@@ -34,7 +34,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #c7bfb6c1
+# %% ../../nbs/03_scorers/01_recommend.ipynb #0df18360
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -57,8 +57,11 @@ def unseen_scores(scorer: Scorer, histories: Histories, catalogue: Array) -> Arr
 
 def recommend_block(scorer: Scorer, data: Dataset, histories: Histories, k: int) -> Lists:
     """The top `k` for one block of histories. An empty history gets the most popular items of `data`."""
+    cold, shortcut = histories.lengths == 0, getattr(scorer, "top_unseen", None)  # See `ItemKNN`.
+    if shortcut and not cold.any() and (top := shortcut(histories, data.catalogue, k)):
+        return Lists(histories.users, top[0], top[1], data.user_ids, data.item_ids)
     scores = unseen_scores(scorer, histories, data.catalogue)
-    if (cold := histories.lengths == 0).any():
+    if cold.any():
         scores[cold] = np.where(data.catalogue, relative_popularity(data), -np.inf)
     return Lists(histories.users, *top_k(scores, k), data.user_ids, data.item_ids)
 
