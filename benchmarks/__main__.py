@@ -64,9 +64,10 @@ def run_job(job: Job, tiny: bool, threads: int, kernels: Path | None) -> dict[st
             np.savez(folder / "input.npz", **arrays)
 
         settings |= {"NUMBA_CACHE_DIR": str(kernels)} if kernels else {}
-        if kernels and not kernels.exists():
+        if not tiny and not (kernels and kernels.exists()):
             give(job.make(True, folder))
-            row["compile_seconds"] = run_side(job, None, folder, 0, settings)[1]["first_seconds"]
+            first = run_side(job, None, folder, 0, settings)[1]["first_seconds"]
+            row |= {"compile_seconds": first} if kernels else {}
         give(job.make(tiny, folder))
         ours, row["ours"] = run_side(job, None, folder, seconds, settings)
         row["agree"] = bool(np.isfinite(ours).all())

@@ -200,6 +200,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'noverec_nb.data.gather._encode': ('02_data/gather.html#_encode', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._held': ('02_data/gather.html#_held', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._listed': ('02_data/gather.html#_listed', 'noverec_nb/data/gather.py'),
+                                        'noverec_nb.data.gather._mark': ('02_data/gather.html#_mark', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather.gather': ('02_data/gather.html#gather', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather.name_sources': ( '02_data/gather.html#name_sources',
                                                                                  'noverec_nb/data/gather.py')},

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'gather']
 
-# %% ../../nbs/02_data/11_gather.ipynb #cd78b1be
+# %% ../../nbs/02_data/11_gather.ipynb #5f74e1fc
 from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.ids import encode
-from ..core.kernels import Array
+from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
 from .assemble import from_codes, with_items
@@ -25,7 +25,7 @@ from .files import Source, Table, is_file, short_name
 from .ranked import read_ranked, to_lists
 from .tables import open_tables, read_items, read_log
 
-# %% ../../nbs/02_data/11_gather.ipynb #c8c66a6f
+# %% ../../nbs/02_data/11_gather.ipynb #25a37815
 _SUPPLIES = {
     "test": "held-out interactions. Pass `test` (--test)",
     "train": "training interactions. Pass `train` (--train)",
@@ -69,9 +69,17 @@ class Gathered:
                     note(f"{name}: {counted(cold, 'user')} without a history in {self.train.name}.")
 
 
+@kernel
+def _mark(codes: Array, present: Array) -> None:
+    for code in codes:
+        present[code] = True
+
+
 def _listed(lists: Lists) -> Array:
     """Per item: is it in any list?"""
-    return np.bincount(lists.items.ravel() + 1, minlength=len(lists.item_ids) + 1)[1:] > 0
+    present = np.zeros(len(lists.item_ids) + 1, bool)  # Padding marks the last.
+    _mark(lists.items.ravel(), present)
+    return present[:-1]
 
 # %% ../../nbs/02_data/11_gather.ipynb #6d404e70
 def _held(data: Dataset, users: Array, items: Array) -> int:
@@ -99,7 +107,7 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
     if len(train) and (seen := _held(train, np.repeat(lists.users, lists.lengths), lists.items[lists.items >= 0])):
         note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
 
-# %% ../../nbs/02_data/11_gather.ipynb #c37497a4
+# %% ../../nbs/02_data/11_gather.ipynb #fc26fc0d
 def _encode(*columns: pd.Series) -> tuple[pd.Index, list[Array]]:
     """`encode`, with a shortcut for ids that are small whole numbers: a table, where others need hashing."""
     distinct, places = list(columns), {}
@@ -111,7 +119,7 @@ def _encode(*columns: pd.Series) -> tuple[pd.Index, list[Array]]:
                 distinct[at], places[at] = np.flatnonzero(present).astype(values.dtype), np.cumsum(present) - 1
     ids, codes = encode(*distinct)
     for at, place in places.items():
-        codes[at] = codes[at][place].take(columns[at].to_numpy())
+        codes[at] = codes[at][place].take(columns[at].to_numpy(), mode="wrap")  # Quicker than checking bounds.
     return ids, codes
 
 

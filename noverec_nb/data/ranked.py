@@ -53,7 +53,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
     note_columns(table, {role: column.name for role, column in cells.items()})
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/02_data/10_ranked.ipynb #86fbea89
+# %% ../../nbs/02_data/10_ranked.ipynb #267b636c
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
@@ -80,7 +80,8 @@ def to_lists(
     depth: int | None = None,  # Keep only this many items of each list
 ) -> Lists:
     """Order the rows into one list for each user."""
-    keys = [rows[role].to_numpy() * sign for role, sign in [("rank", 1), ("score", -1.0)] if role in rows]
+    keys = [rows["rank"].to_numpy()] if "rank" in rows else []
+    keys += [rows["score"].to_numpy() * -1.0] if "score" in rows else []
     order = _sorted_rows(*codes, keys)
     users, items, keys = codes[0][order], codes[1][order], [key[order] for key in keys]
     same = users[1:] == users[:-1]
@@ -104,10 +105,17 @@ def to_lists(
         raise InputError(f"{name} has {size}, over the size limit of {MAX_CELLS:,} places. Cut the longest lists.")
     filled = np.arange(width) < lengths[:, None]
     kept = slice(None) if lengths.max(initial=0) <= width else (starts[:, None] + np.arange(width))[filled]
-    top, scores = np.full(filled.shape, -1, np.int32), np.full(filled.shape, np.nan)
-    top[filled], by_rank = items[kept], np.ones(len(starts), bool)
+
+    def padded(values: Array, padding: float) -> Array:
+        if len(values) == filled.size:
+            return values.reshape(filled.shape)
+        out = np.full(filled.shape, padding, values.dtype)
+        out[filled] = values
+        return out
+
+    top, scores, by_rank = padded(items[kept], -1), np.empty(filled.shape), np.ones(len(starts), bool)
     if "score" in rows:
-        scores[filled] = -keys[-1][kept]
+        scores = padded(np.negative(keys[-1], out=keys[-1])[kept], np.nan)
         if (by_rank := np.asarray((scores[:, 1:] > scores[:, :-1]).any(axis=1))).any():
             note(f"{name}: scores contradict the ranks in {counted(by_rank.sum(), 'list')}; followed the ranks.")
     scores[by_rank] = np.where(filled[by_rank], lengths[by_rank, None] - np.arange(width), np.nan)

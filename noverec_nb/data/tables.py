@@ -25,7 +25,7 @@ from .columns import ColumnSpec, match_roles, parse_columns, plain
 from .files import Source, Table, is_file, open_table
 from .values import read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/05_tables.ipynb #10dcbb01
+# %% ../../nbs/02_data/05_tables.ipynb #0a712bff
 _NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 
 
@@ -38,6 +38,8 @@ def _mostly(frame: pd.DataFrame, pattern: str) -> bool:
 def _blank(cells: pd.Series) -> bool:
     if cells.dtype.kind in "iuf":
         return bool(cells.isna().all())
+    if len(cells) and isinstance(first := cells.iloc[0], str) and first.strip():
+        return False
     return all(part.astype("str").fillna("").str.strip().eq("").all() for part in [cells.iloc[:1], cells])
 
 

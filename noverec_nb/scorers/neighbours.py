@@ -80,7 +80,7 @@ def _top_votes(left: tuple[Array, ...], right: tuple[Array, ...], blank: Array, 
             total[seen[entry]] = -np.inf
         select_top(total, columns[row], best[row])
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #adf4a120
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #e5f72a82
 class ItemKNN(LinearScorer):
     """Sum of the cosine similarities to the items of the user's history."""
 
@@ -94,8 +94,9 @@ class ItemKNN(LinearScorer):
 
     def fit(self, data: Dataset) -> Self:
         """Find the similarities, or what is needed to compute them."""
-        items = unit_rows(data.matrix.T.tocsr())
-        users = items.T.tocsr()
+        scale, matrix = (1 / np.sqrt(np.maximum(data.popularity, 1))).astype(np.float32), data.matrix
+        users = sparse.csr_array((scale[matrix.indices], matrix.indices, matrix.indptr), matrix.shape)
+        items = users.T.tocsr()  # Each row has length 1.
         self.factors_, self.similarity_ = None, None
         if self.inverted:
             self.similarity_ = nearest(items, users, 50 if self.neighbours is None else self.neighbours).T.tocsr()
