@@ -197,6 +197,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'noverec_nb.data.gather.Gathered.require': ( '02_data/gather.html#gathered.require',
                                                                                      'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._check': ('02_data/gather.html#_check', 'noverec_nb/data/gather.py'),
+                                        'noverec_nb.data.gather._count_held': ( '02_data/gather.html#_count_held',
+                                                                                'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._encode': ('02_data/gather.html#_encode', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._held': ('02_data/gather.html#_held', 'noverec_nb/data/gather.py'),
                                         'noverec_nb.data.gather._listed': ('02_data/gather.html#_listed', 'noverec_nb/data/gather.py'),

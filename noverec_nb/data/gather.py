@@ -81,10 +81,21 @@ def _listed(lists: Lists) -> Array:
     _mark(lists.items.ravel(), present)
     return present[:-1]
 
-# %% ../../nbs/02_data/11_gather.ipynb #6d404e70
+# %% ../../nbs/02_data/11_gather.ipynb #c63c079c
+@kernel
+def _count_held(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> int:
+    count = 0
+    for row in range(len(users)):
+        if row == 0 or users[row] != users[row - 1]:
+            for entry in range(starts[users[row]], starts[users[row] + 1]):
+                owner[history[entry]] = users[row]
+        count += owner[items[row]] == users[row]
+    return count
+
+
 def _held(data: Dataset, users: Array, items: Array) -> int:
     """How many of these pairs of user and item are interactions of `data`."""
-    return int(np.count_nonzero(data.matrix[users, items])) if len(data) and len(users) else 0
+    return _count_held(data.starts, data.items, users, items, np.full(data.n_items, -1)) if len(data) else 0
 
 
 def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
