@@ -84,7 +84,7 @@ def ideal_dcg(groups: Array, values: Array, k: int, n_groups: int) -> Array:
     places = np.arange(len(groups)) - np.searchsorted(groups, groups)
     return np.bincount(groups, np.where(places < k, values / np.log2(places + 2), 0), n_groups)
 
-# %% ../../nbs/04_metrics/01_accuracy.ipynb #7c9d4543
+# %% ../../nbs/04_metrics/01_accuracy.ipynb #276d6700
 @dataclass(frozen=True)
 class Judged(Metric):
     """A metric that compares lists with held-out interactions."""
@@ -122,6 +122,7 @@ class Precision(Accuracy):
     name = "Precision"
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """The hits over `k`."""
         return np.asarray(hits.sum(axis=1) / self.k)
 
 
@@ -131,6 +132,7 @@ class Recall(Accuracy):
     name = "Recall"
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """The hits over the relevant items."""
         return np.asarray(hits.sum(axis=1) / n_relevant)
 
 
@@ -140,6 +142,7 @@ class HitRate(Accuracy):
     name = "HitRate"
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """Whether there is a hit."""
         return np.asarray(hits.any(axis=1))
 
 
@@ -149,6 +152,7 @@ class MRR(Accuracy):
     name = "MRR"
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """One over the first hit's rank."""
         return np.asarray(hits.any(axis=1) / ranks[hits.argmax(axis=1)])
 
 
@@ -158,6 +162,7 @@ class MAP(Accuracy):
     name = "MAP"
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """The precisions at the hits, summed, over the most hits possible."""
         return np.asarray((hits * hits.cumsum(axis=1) / ranks).sum(axis=1) / np.minimum(n_relevant, self.k))
 
 
@@ -183,6 +188,7 @@ class NDCG(Accuracy):
         return np.asarray(found.sum(axis=1) / np.where(ideal > 0, ideal, np.nan))
 
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
+        """NDCG when every hit gains 1."""
         best = np.minimum(n_relevant, self.k)
         ideal = np.cumsum(1 / np.log2(np.arange(best.max(initial=1)) + 2))
         return np.asarray((hits / np.log2(ranks + 1)).sum(axis=1) / ideal[best - 1])

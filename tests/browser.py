@@ -1,0 +1,36 @@
+"""Headless Chromium, kept to the addresses that a test gives it."""
+
+import re
+import shutil
+from contextlib import contextmanager
+
+from conftest import require
+from playwright.sync_api import sync_playwright
+
+CHROMIUM = shutil.which("chromium")
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+def require_chromium():
+    require(CHROMIUM, "needs `chromium` on PATH")
+
+
+@contextmanager
+def open_page(home, width=1400, height=900):
+    """A page, and a list that collects its requests to anywhere but `home`. Those are blocked, not sent."""
+    require_chromium()
+    outside = []
+
+    def refuse(route):
+        outside.append(route.request.url)
+        route.abort()
+
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET) as browser:
+        page = browser.new_page(viewport={"width": width, "height": height})
+        page.route(re.compile(f"^(?!{re.escape(home)})"), refuse)
+        yield page, outside
+
+
+def overflow(page):
+    """How many pixels the page is wider than its window."""
+    return page.evaluate("document.documentElement.scrollWidth - document.documentElement.clientWidth")

@@ -1,0 +1,147 @@
+"""What the README and the guides tell you to type works, and the reference is complete."""
+
+import ast
+import base64
+import json
+import re
+import shlex
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from distributed import LocalCluster
+from typer.testing import CliRunner
+
+import noverec_nb as nr
+from noverec_nb.data.splits import split_last
+from noverec_nb.present.cli import app
+from noverec_nb.present.pages import modules
+from noverec_nb.scorers.neighbours import ItemKNN
+from noverec_nb.scorers.recommend import recommend
+
+ROOT = Path(__file__).parents[1]
+GUIDES = [ROOT / "nbs/index.ipynb", *sorted(ROOT.glob("nbs/0[09]_*/*.ipynb"))]
+FENCE = re.compile(r"^ *```.*\n([\s\S]*?)^ *```$", re.MULTILINE)
+# Commands that are run elsewhere, and by what.
+ELSEWHERE = {
+    "python3 -m venv .venv && .venv/bin/pip install -e . && .venv/bin/noverec run": "tests/test_packaging.py",
+    'python3 -m venv .venv && .venv/bin/pip install -e ".[dev]" && .venv/bin/pytest -n 2': ".ci/run",
+    ".ci/site": ".ci/run",
+    "dask scheduler --host 127.0.0.1 --no-dashboard &": "tests/test_cluster.py",
+    "dask worker tcp://127.0.0.1:8786 --host 127.0.0.1 &": "tests/test_cluster.py",
+}
+
+
+def cells_of(chapter):
+    return json.loads(chapter.read_text(encoding="utf-8"))["cells"]
+
+
+def outputs_of(cell, kind):
+    return ["".join(output["data"][kind]) for output in cell.get("outputs", []) if kind in output.get("data", {})]
+
+
+def prose_of(chapter):
+    """Its Markdown, typed or generated. Its code cells are run by test_notebooks.py."""
+    parts = [
+        ["".join(cell["source"])] if cell["cell_type"] == "markdown" else outputs_of(cell, "text/markdown")
+        for cell in cells_of(chapter)
+    ]
+    return "\n\n".join(text for part in parts for text in part)
+
+
+def typed_in(chapter):
+    """Each line of a fenced block, and each inline command or call that has arguments."""
+    prose = prose_of(chapter)
+    lines = [line.strip() for block in FENCE.findall(prose) for line in block.splitlines() if line.strip()]
+    command = r"noverec \w+ .+|(python3?|pip|pytest|dask) .+|\.(ci|venv)/\S*\w( .+)?|nr\.\w+\(.+\)"
+    inline = [text for text in re.findall("`(.+?)`", FENCE.sub("", prose)) if re.fullmatch(command, text)]
+    return [line for line in lines + inline if line not in ELSEWHERE]
+
+
+@pytest.fixture
+def names(shop, tmp_path, monkeypatch):
+    """Work in a folder with the files that the guides mention; gives the variables that they mention."""
+    monkeypatch.chdir(tmp_path)
+    log, items = shop
+    data = nr.read(log, items=items)
+    split = split_last(data)
+    lists = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame()
+    tables = {"ratings": log, "sales": log, "items": items, "products": items, "als": lists}
+    tables |= {part: getattr(split, part).to_frame() for part in ["train", "validation", "test"]}
+    for name, table in tables.items():
+        table.to_csv(f"{name}.csv", index=False)
+    return {"nr": nr, "data": data, "first": lists, "second": lists.query("rank > 5")}
+
+
+def noverec(line):
+    done = CliRunner().invoke(app, shlex.split(line, comments=True)[1:])
+    assert done.exit_code == 0, f"{line}\n{done.output}"
+
+
+@pytest.mark.parametrize("guide", list(filter(typed_in, GUIDES)), ids=lambda path: path.stem)
+def test_what_a_guide_says_to_type_works(guide, names, shop_run):
+    for line in typed_in(guide):
+        if line.startswith("nr."):
+            eval(line, names)
+        elif "--scheduler" in line:  # On a free port, and on the small log.
+            settings = {"host": "127.0.0.1", "protocol": "tcp", "scheduler_port": 0, "dashboard_address": None}
+            with LocalCluster(n_workers=1, processes=False, **settings) as cluster:
+                noverec(re.sub(r"tcp://\S+", cluster.scheduler_address, line) + " ratings.csv --items items.csv")
+        elif line.startswith("noverec "):
+            if "FOLDER" in line:
+                shop_run.save("FOLDER")
+            noverec(line)
+        else:
+            pytest.fail(f"No test runs this: {line}")
+
+
+def test_the_commands_that_are_run_elsewhere_are_still_in_the_guides():
+    prose = "\n".join(map(prose_of, GUIDES))
+    assert [
+        command for command, runner in ELSEWHERE.items() if command not in prose or not (ROOT / runner).exists()
+    ] == []
+
+
+def test_the_readme_is_the_landing_page():
+    def words(text):
+        return re.findall(r"[^\W_]+", re.sub(r"<!--.*?-->|!\[.*\)|^```.*|^#\|.*", "", text, flags=re.MULTILINE))
+
+    shown, figures = [], []
+    for cell in cells_of(ROOT / "nbs/index.ipynb"):
+        source = "".join(cell["source"])
+        shown += [] if "#| echo: false" in source else [re.sub(r"\]\((?!\w+:|#)", "](nbs/", source)]
+        shown += outputs_of(cell, "text/markdown")
+        figures += map(base64.b64decode, outputs_of(cell, "image/png"))
+    readme = (ROOT / "README.md").read_text(encoding="utf-8")
+    assert words(readme) == words("\n".join(shown)), "run nbdev-readme"
+    assert [(ROOT / path).read_bytes() for path in re.findall(r"!\[.*\]\((.+)\)", readme)] == figures, (
+        "run nbdev-readme"
+    )
+
+
+def test_links_work_in_the_repository():
+    pages = {path: path.read_text(encoding="utf-8") for path in ROOT.glob("*.md")}
+    pages |= {path: prose_of(path) for path in [ROOT / "nbs/index.ipynb", *ROOT.glob("nbs/[0-9]*/*.ipynb")]}
+    links = [(path, link) for path, text in pages.items() for link in re.findall(r"\]\(([^#:)\s]+)[#)]", text)]
+    assert links and [(path.name, link) for path, link in links if not (path.parent / link).exists()] == []
+
+
+def test_every_public_name_has_a_docstring():
+    def undocumented(body, home):
+        for node in body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and not node.name.startswith("_"):
+                yield from [] if ast.get_docstring(node) else [f"{home}.{node.name}"]
+                yield from undocumented(node.body, f"{home}.{node.name}") if isinstance(node, ast.ClassDef) else []
+
+    assert [name for module in modules() for name in undocumented(module.definitions, module.name)] == []
+
+
+def test_every_public_name_is_in_the_reference():
+    parts = re.split(r"^#{2,3} (.+)$", prose_of(ROOT / "nbs/11_reference/02_names.ipynb"), flags=re.MULTILINE)
+    sections = dict(zip(parts[1::2], parts[2::2], strict=True))
+    public = {"Top level": [f"nr.{name}" for name in dir(nr)]}
+    for path in ROOT.glob("noverec_nb/*/[!_]*.py"):
+        module = f"{path.parent.name}.{path.stem}"
+        public[module] = import_module(f"noverec_nb.{module}").__all__
+    missing = [(home, name) for home in public for name in public[home] if f"`{name}`" not in sections.get(home, "")]
+    assert len(public) > 1 and missing == [], "run nbdev-test nbs/11_reference/02_names.ipynb --save"

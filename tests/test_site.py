@@ -1,0 +1,115 @@
+"""The built site and a saved report, as a browser shows them."""
+
+import re
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from threading import Thread
+from urllib.parse import unquote, urldefrag
+
+import pytest
+from browser import open_page, overflow
+from conftest import require
+from playwright.sync_api import expect
+
+ROOT = Path(__file__).parents[1]
+SITE = ROOT / "_docs"
+PHONE = 375
+READ_PAGE = """() => {
+  const all = (selector, value) => [...document.querySelectorAll(selector)].map(value);
+  const prose = document.querySelector("main").cloneNode(true);
+  prose.querySelectorAll("pre, code, math, style, script").forEach(node => node.remove());
+  return {
+    links: all("a[href]", link => link.href),
+    sidebar: all("#quarto-sidebar a.sidebar-link[href]", link => link.href),
+    ids: all("[id]", node => node.id),
+    images: all("main img", image => ({loaded: image.naturalWidth > 0, alt: image.alt})),
+    formulas: all("math", node => node.tagName).length,
+    outputs: all(".cell-output", node => node.textContent).join(" "),
+    prose: prose.textContent,
+  };
+}"""
+
+
+class Handler(SimpleHTTPRequestHandler):
+    """Serves the site from a sub-folder, as GitHub Pages does, so a link that starts at the root is broken."""
+
+    def translate_path(self, path):
+        return super().translate_path(path.removeprefix("/book") if path.startswith("/book/") else "/missing")
+
+    def log_message(self, *arguments):
+        pass
+
+
+def address(chapter):
+    return (chapter.parent.relative_to(ROOT / "nbs") / re.sub(r"^\d+_", "", f"{chapter.stem}.html")).as_posix()
+
+
+@pytest.fixture(scope="module")
+def home():
+    require((SITE / "index.html").exists(), "needs the site: run .ci/site")
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=SITE)) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}/book/"
+        server.shutdown()
+
+
+def faults_of(page):
+    found = re.findall(r".{0,30}(?:\$|\\[a-zA-Z]{2,}|:::|\]\(|\|-{3}|`).{0,30}", page["prose"])
+    faults = [f"raw formula or Markdown: {text}" for text in found]
+    faults += ["a traceback"] * ("Traceback" in page["outputs"])
+    faults += ["a figure that is missing, or has no alt text" for image in page["images"] if not all(image.values())]
+    return faults + ["wider than a phone"] * (page["overflow"] > 0)
+
+
+def test_every_page_is_whole_and_every_link_leads_somewhere(home):
+    folders = [ROOT / "nbs", *(ROOT / f"nbs/{part}" for part in ["00_start", "09_guides"])]
+    folders += [folder for folder in sorted(ROOT.glob("nbs/[0-9]*")) if folder not in folders]
+    book = [address(chapter) for folder in folders for chapter in sorted(folder.glob("*.ipynb"))]
+    pages, faults = {}, []
+    with open_page(home, width=PHONE) as (page, outside):
+        page.on("pageerror", lambda error: faults.append((page.url, str(error))))
+        page.on("response", lambda reply: reply.status >= 400 and faults.append((page.url, reply.url)))
+        for name in book:
+            page.goto(home + name)
+            pages[name] = page.evaluate(READ_PAGE) | {"overflow": overflow(page)}
+
+    def target(link):
+        url, anchor = urldefrag(link)
+        return url.removeprefix(home) or "index.html", unquote(anchor)
+
+    for name, page in pages.items():
+        faults += [(name, fault) for fault in faults_of(page)]
+        for other, anchor in {target(link) for link in page["links"] if "127.0.0.1" in link}:
+            if other not in pages or anchor not in ["", *pages[other]["ids"]]:
+                faults.append((name, f"a broken link to {other}#{anchor}"))
+    assert not faults, "\n".join(map(str, faults))
+    assert outside == []
+    assert [target(link)[0] for link in pages["index.html"]["sidebar"]] == book
+    assert pages["05_rerank/mmr.html"]["formulas"] and pages["index.html"]["images"]
+
+
+def test_search_finds_a_chapter_whose_code_unfolds(home):
+    with open_page(home) as (page, outside):
+        page.goto(home)
+        page.locator("#quarto-search button").click()
+        page.locator(".aa-Input").fill("maximal marginal relevance")
+        page.locator('.aa-Panel a[href*="05_rerank/mmr.html"]').first.click()
+        expect(page.locator("h1.title")).to_have_text("Maximal marginal relevance")
+        source = page.locator(".exported", has=page.locator("#api-MMR")).locator("details")
+        expect(source.locator("pre")).to_be_hidden()
+        source.locator("summary").click()
+        expect(source.locator("pre")).to_be_visible()
+    assert outside == []
+
+
+def test_a_report_needs_no_network_and_fits_a_phone(shop_run, tmp_path):
+    report = shop_run.save(tmp_path / "run").as_uri()
+    with open_page(report) as (page, outside):
+        for width in [1400, PHONE]:
+            page.set_viewport_size({"width": width, "height": 800})
+            page.goto(report)
+            widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
+            assert widths and all(widths) and overflow(page) == 0
+        assert shop_run.summary[:40] in page.inner_text("body")
+    assert outside == []
