@@ -49,7 +49,7 @@ def modules() -> list[Module]:
         found.append(Module(name, chapter, ast.get_docstring(tree) or "", definitions, constants))
     return sorted(found, key=lambda module: module.chapter)
 
-# %% ../../nbs/08_present/20_pages.ipynb #d4ddab73
+# %% ../../nbs/08_present/20_pages.ipynb #caf56f42
 def _outline(node: Definition, lines: list[str]) -> str:
     """The signature and docstring, with a class's fields and public methods."""
     end = node.body[0].end_lineno if ast.get_docstring(node) else node.body[0].lineno - 1
@@ -64,7 +64,8 @@ def _outline(node: Definition, lines: list[str]) -> str:
 
 
 def _imports_only(source: str) -> bool:
-    return all(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body)
+    starts = source.startswith(("import ", "from "))  # Not every cell is Python.
+    return starts and all(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body)
 
 
 def _exported(source: str) -> str:
