@@ -37,15 +37,15 @@ def folder(tmp_path_factory):
 
 
 def ours(recs, folder, k):
-    """Our means, and those of the two definitions that differ, converted as the guide's table says."""
-    names = "NDCG,MRR,Precision,Recall,HitRate,MAP,NDCG:gain=graded"
+    """Our means, under the options of the guide's table; and RecTools' default NDCG, from ours."""
+    names = "NDCG,MRR,Precision,Recall,HitRate,MAP:divisor=relevant,NDCG:gain=graded"
     table = nr.evaluate(recs, folder / "test.csv", k=k, metrics=names)
     users = table.per_user.set_index("user_id").dropna()
     n = pd.read_csv(folder / "test.csv").groupby("user_id").size()
     assert n.min() < 5 and n.max() > 10
     ideal = np.cumsum(1 / np.log2(np.arange(k) + 2))
     return table.iloc[0].to_dict() | {
-        f"MAP@{k}": (users[f"MAP@{k}"] * n.clip(upper=k) / n).mean(),
+        f"MAP@{k}": table[f"MAP@{k}:divisor=relevant"].item(),
         f"DefaultNDCG@{k}": (users[f"NDCG@{k}"] * ideal[n.clip(upper=k) - 1] / ideal[-1]).mean(),
     }
 

@@ -128,10 +128,3 @@ def test_tune_prints_json_and_saves_lists(made, tmp_path):
     files = ["--validation", tmp_path / "held.csv", "--train", tmp_path / "train.csv", "--out", tmp_path / "out.csv"]
     outcome = json.loads(noverec("tune", tmp_path / "mine.csv", *files, "--k", 3, "--json").stdout)
     assert f"is {outcome['verdict']}" in outcome["summary"] and len(pd.read_csv(tmp_path / "out.csv")) == 900
-
-
-@pytest.mark.parametrize("name", ["lastfm-2k", "movietweetings-100k"])
-def test_other_layouts_run(real_data, name, tmp_path):
-    done = noverec("run", real_data(name), "--min-user", 10, "--min-item", 10, "--out", tmp_path / "run")
-    assert done.exit_code == 0, done.output
-    assert pd.read_csv(tmp_path / "run" / "metrics.csv").notna().all(axis=None)

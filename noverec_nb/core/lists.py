@@ -17,7 +17,7 @@ import pandas as pd
 from .kernels import Array, kernel, over_rows
 from .messages import counted
 
-# %% ../../nbs/01_core/05_lists.ipynb #7eb11794
+# %% ../../nbs/01_core/05_lists.ipynb #6fe4b42b
 @dataclass(frozen=True, eq=False, repr=False)
 class Lists:
     """A ranked list of distinct items for each of some users."""
@@ -33,6 +33,10 @@ class Lists:
 
     def __repr__(self) -> str:
         return f"Lists({counted(len(self), 'user')}, up to {counted(self.items.shape[1], 'item')} each)"
+
+    def _repr_html_(self) -> str:
+        first = self.top(5).of_users(self.users[:2])
+        return f"<p>{self!r}</p>{first.to_frame().to_html(index=False, border=0)}"
 
     @property
     def lengths(self) -> Array:

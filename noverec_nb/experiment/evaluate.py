@@ -20,7 +20,7 @@ from ..data.gather import Gathered, gather, name_sources
 from .statistics import Measurements, compare, means, measure
 from ..metrics.names import DEFAULT_METRICS, get_metrics
 
-# %% ../../nbs/06_experiment/02_evaluate.ipynb #f1ff36b5
+# %% ../../nbs/06_experiment/02_evaluate.ipynb #b9688fd2
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
@@ -39,7 +39,7 @@ def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Meas
         note(f"{name}: {counted(extra, 'user')} without held-out items left out of accuracy.")
     for metric in metrics:
         due, undefined = judged if "test" in metric.needs else listed, np.isnan(values[metric.label])
-        reason = "no relevant item" if "test" in metric.needs else "too few items that can be measured"
+        reason = "no relevant item" if metric.needs == {"test"} else "too few items that can be measured"
         reason = "no pair of items with features" if metric.name in {"ILD", "ILS"} else reason
         if undefined.all():
             note(f"{name}: {metric.label} is undefined: the top {metric.k} of the lists have {reason}.")

@@ -84,7 +84,7 @@ def ideal_dcg(groups: Array, values: Array, k: int, n_groups: int) -> Array:
     places = np.arange(len(groups)) - np.searchsorted(groups, groups)
     return np.bincount(groups, np.where(places < k, values / np.log2(places + 2), 0), n_groups)
 
-# %% ../../nbs/04_metrics/01_accuracy.ipynb #276d6700
+# %% ../../nbs/04_metrics/01_accuracy.ipynb #82af3fc4
 @dataclass(frozen=True)
 class Judged(Metric):
     """A metric that compares lists with held-out interactions."""
@@ -156,14 +156,21 @@ class MRR(Accuracy):
         return np.asarray(hits.any(axis=1) / ranks[hits.argmax(axis=1)])
 
 
+@dataclass(frozen=True)
 class MAP(Accuracy):
     """Average precision at the hits: 0 without a hit, 1 for an ideal list."""
 
+    divisor: str = "achievable"  # The most hits possible; or "relevant" for all relevant items, as ranx has it
     name = "MAP"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("divisor", self.divisor, ["achievable", "relevant"])
+
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
-        """The precisions at the hits, summed, over the most hits possible."""
-        return np.asarray((hits * hits.cumsum(axis=1) / ranks).sum(axis=1) / np.minimum(n_relevant, self.k))
+        """The precisions at the hits, summed, over the divisor."""
+        divisor = n_relevant if self.divisor == "relevant" else np.minimum(n_relevant, self.k)
+        return np.asarray((hits * hits.cumsum(axis=1) / ranks).sum(axis=1) / divisor)
 
 
 @dataclass(frozen=True)
