@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Shared', 'CONNECT_SECONDS', 'WORKER_SECONDS', 'spread', 'on_cluster']
 
-# %% ../../nbs/06_experiment/05_execution.ipynb #290c4c72
+# %% ../../nbs/06_experiment/05_execution.ipynb #225698af
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ from uuid import uuid4
 from ..core.kernels import Job, Outcome, in_parallel
 from ..core.messages import InputError, progress
 
-# %% ../../nbs/06_experiment/05_execution.ipynb #34877be9
+# %% ../../nbs/06_experiment/05_execution.ipynb #6901c05b
 Shared = TypeVar("Shared")
 CONNECT_SECONDS, WORKER_SECONDS = 4, 30
 
@@ -57,7 +58,9 @@ def spread(
     if cluster is None:
         return in_parallel(partial(function, shared), jobs, task)
     if cluster.sent is None or cluster.sent[0] is not shared:
-        cluster.sent = shared, cluster.client.submit(_Parcel(shared), key=f"shared-{uuid4().hex}")
+        with warnings.catch_warnings():  # Dask advises scattering, but scattered data dies with its worker.
+            warnings.filterwarnings("ignore", "Sending large graph")
+            cluster.sent = shared, cluster.client.submit(_Parcel(shared), key=f"shared-{uuid4().hex}")
     submit, parcel = cluster.client.submit, cluster.sent[1]
     futures = [submit(_on_worker, parcel, _Parcel((function, job)), pure=False) for job in jobs]
     outcomes = []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explained', 'Recommender']
 
-# %% ../../nbs/06_experiment/12_recommender.ipynb #75a5fa2e
+# %% ../../nbs/06_experiment/12_recommender.ipynb #7eab627e
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,7 +24,7 @@ from ..core.messages import InputError, check_count, counted, note
 from .pool import Pool, Ranker, System
 from .serving import Server
 from ..rerank.explain import explain
-from ..rerank.greedy import item_names
+from ..rerank.shared import item_names
 from ..scorers.hybrid import fit_all
 from ..scorers.linear import LinearScorer
 from ..scorers.recommend import note_gaps, unseen_scores, user_blocks

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rerank', 'blend']
 
-# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #4ae7dd0b
+# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #212b60e2
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -22,6 +22,7 @@ from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.gather import gather, name_sources
 from ..rerank.names import get_reranker
+from ..rerank.shared import unit_scores
 
 # %% ../../nbs/06_experiment/03_rerank_lists.ipynb #9f0132b1
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
@@ -69,7 +70,7 @@ def rerank(
         note(f"{name}: {counted(short, 'short list')}, with fewer than {k} candidates.")
     return reranker(lists, inputs.train, k).to_frame().infer_objects()
 
-# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #0f750769
+# %% ../../nbs/06_experiment/03_rerank_lists.ipynb #56cbfd02
 def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[str]) -> Array:
     given = pd.Series(1.0, names) if weights is None else pd.to_numeric(pd.Series(weights), errors="coerce")
     values = (given.reindex(names) if isinstance(weights, Mapping) else given).to_numpy(float)
@@ -91,8 +92,7 @@ def blend(
         check_count("k", k)
     inputs, parts = gather(name_sources(recs, "recs"), columns=columns), []
     for lists, share in zip(inputs.lists.values(), _shares(weights, list(inputs.lists)), strict=True):
-        low, high = np.nanmin(lists.scores, axis=1, keepdims=True), np.nanmax(lists.scores, axis=1, keepdims=True)
-        scaled = np.divide(lists.scores - low, high - low, out=np.ones_like(lists.scores), where=high > low)
+        scaled = unit_scores(lists)
         row, place = np.nonzero(lists.items >= 0)
         part = {"user": lists.users[row], "item": lists.items[row, place], "score": share * scaled[row, place]}
         parts.append(pd.DataFrame({**part, "place": place}))

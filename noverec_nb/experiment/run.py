@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNPRUNED_ITEMS', 'Plan', 'make_plan', 'Choices', 'choose', 'run_experiment']
 
-# %% ../../nbs/06_experiment/14_run.ipynb #0c04b4ea
+# %% ../../nbs/06_experiment/14_run.ipynb #fa6538ab
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
 from importlib.metadata import version
@@ -30,8 +30,8 @@ from .serving import Server, sample_users, shuffled_users
 from .statistics import Measurements, compare, means, measure
 from ..metrics.fairness import GROUPS, user_groups
 from ..metrics.names import DEFAULT_METRICS, get_metrics
-from ..rerank.greedy import item_names
 from ..rerank.names import get_reranker
+from ..rerank.shared import item_names
 from ..scorers.hybrid import fit_all
 from ..scorers.names import get_scorer
 from ..scorers.recommend import note_gaps

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tuning', 'pool_of', 'tune']
 
-# %% ../../nbs/06_experiment/15_tune.ipynb #a52565c1
+# %% ../../nbs/06_experiment/15_tune.ipynb #ea8365e4
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,8 +28,9 @@ from .statistics import compare, means, measure
 from .summary import summarise
 from ..metrics.names import DEFAULT_METRICS, get_metrics
 from ..rerank.names import get_reranker
+from ..rerank.shared import unit_scores
 
-# %% ../../nbs/06_experiment/15_tune.ipynb #745621a7
+# %% ../../nbs/06_experiment/15_tune.ipynb #b012f277
 @dataclass(frozen=True, eq=False, repr=False)
 class Tuning:
     """The outcome of `tune`. The systems are `candidates`, as given, and `tuned`."""
@@ -49,9 +50,8 @@ class Tuning:
 
 def pool_of(candidates: Lists) -> Pool:
     """Candidates as a pool with the one signal `score`."""
-    low, high = (reduce.reduce(candidates.scores, axis=1, keepdims=True) for reduce in (np.fmin, np.fmax))
-    scaled = np.divide(candidates.scores - low, high - low, out=np.ones(candidates.scores.shape), where=high > low)
-    return Pool(candidates, ("score",), scaled[:, None].astype(np.float32), np.zeros(len(candidates), bool))
+    values = unit_scores(candidates)[:, None].astype(np.float32)
+    return Pool(candidates, ("score",), values, np.zeros(len(candidates), bool))
 
 
 def tune(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/08_present/04_explorer.ipynb #11554cb3
+# %% ../../nbs/08_present/04_explorer.ipynb #2a590f97
 from dataclasses import replace
 from html import escape
 from typing import Any
@@ -21,7 +21,7 @@ from ..experiment.serving import Server, sample_users
 from ..experiment.statistics import means, measure
 from ..metrics.names import get_metrics
 from .theme import COLOURS
-from ..rerank.greedy import item_names
+from ..rerank.shared import item_names
 from ..scorers.hybrid import fit_all
 
 # %% ../../nbs/08_present/04_explorer.ipynb #32c05987

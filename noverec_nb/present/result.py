@@ -31,7 +31,7 @@ from .report import headline, render, summary
 from ..rerank.names import get_reranker
 from ..scorers.names import get_scorer
 
-# %% ../../nbs/08_present/05_result.ipynb #1df16bed
+# %% ../../nbs/08_present/05_result.ipynb #2aa44c65
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -60,7 +60,10 @@ class Result(Record):
         """Write the run folder, whole or not at all, and return the path of its report."""
         with replacing(folder) as draft:
             self.write(draft)
-            note_formulas(pd.concat([self.lists, self.heldout]), "import the run's CSV files as text")
+            note_formulas(
+                pd.concat([table[["user_id", "item_id"]] for table in (self.lists, self.heldout)]),
+                "import the run's CSV files as text",
+            )
             (draft / "figures").mkdir()
             wide, narrow = {}, {}
             for done, name in enumerate(FIGURES, start=1):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RankingThreshold', 'MaxFlow', 'ExpectedHits', 'with_topics', 'Fusion']
 
-# %% ../../nbs/05_rerank/15_aggregate.ipynb #653b9d7d
+# %% ../../nbs/05_rerank/15_aggregate.ipynb #9d853302
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -19,9 +19,10 @@ from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import check_count
 from ..metrics.genres import genre_flags
-from .greedy import Trace, fit_once, need_train
-from .heuristics import in_score_order, unit_scores
+from .greedy import Trace
+from .heuristics import in_score_order
 from .intents import PM2, ByGenre, tastes
+from .shared import fit_once, need_train, unit_scores
 from ..scorers.factors import PLSA
 
 # %% ../../nbs/05_rerank/15_aggregate.ipynb #1a9576ca

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Bayes']
 
-# %% ../../nbs/05_rerank/10_bayes.ipynb #75fb23ab
+# %% ../../nbs/05_rerank/10_bayes.ipynb #83babcd7
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,8 +16,9 @@ from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import InputError, check_choice, note
+from .shared import unit_scores
 
-# %% ../../nbs/05_rerank/10_bayes.ipynb #1274be4f
+# %% ../../nbs/05_rerank/10_bayes.ipynb #c5c01d49
 @dataclass(frozen=True)
 class Bayes(Reranker):
     """Prefer candidates that score well for this user and not for everyone. A list depends on all the others."""
@@ -34,8 +35,7 @@ class Bayes(Reranker):
         """Users by ranks: the new scores; NaN for padding."""
         scores, listed = candidates.scores, candidates.items >= 0
         if self.scale == "minmax":
-            low, high = (end.reduce(scores, axis=1, keepdims=True, initial=np.nan) for end in (np.fmin, np.fmax))
-            scores = np.divide(scores - low, high - low, out=np.ones(scores.shape), where=high > low)
+            scores = unit_scores(candidates)
         elif (scores < 0).any():
             raise InputError("Bayes needs raw scores of 0 or more. Drop `scale=raw` to rescale them.")
         totals = np.bincount(candidates.items[listed], scores[listed], len(candidates.item_ids))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GenreCoverage', 'DUM', 'ItemCoverage', 'NeighbourCoverage', 'Submodular']
 
-# %% ../../nbs/05_rerank/08_coverage.ipynb #cc4ce031
+# %% ../../nbs/05_rerank/08_coverage.ipynb #c3dff782
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,9 @@ from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, check_share
 from ..core.similarity import similarities
 from ..metrics.genres import genre_flags, genre_totals
-from .greedy import Greedy, Trace, fit_once, item_names, need_space, phrase, standardise
+from .greedy import Greedy, Trace, standardise
 from .intents import ByGenre, tastes
+from .shared import fit_once, item_names, need_space, phrase
 from ..scorers.linear import unit_rows
 from ..scorers.neighbours import nearest
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['usual_novelty', 'Curiosity', 'SocialCuriosity']
 
-# %% ../../nbs/05_rerank/22_curiosity.ipynb #9b410b7d
+# %% ../../nbs/05_rerank/22_curiosity.ipynb #93d735f7
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,8 +20,9 @@ from ..core.lists import Lists
 from ..core.messages import InputError, check_count, counted, note
 from ..core.similarity import Space, item_space, similarities
 from ..metrics.diversity import profile_distance
-from .greedy import Trace, fit_once, need_train, phrase
+from .greedy import Trace
 from .novelty import Pointwise
+from .shared import fit_once, need_train, phrase
 from ..scorers.linear import unit_rows
 from ..scorers.neighbours import nearest
 from ..scorers.predictors import RatingPopularity, all_ratings

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DPP', 'SSD']
 
-# %% ../../nbs/05_rerank/03_dpp.ipynb #1f5d962c
+# %% ../../nbs/05_rerank/03_dpp.ipynb #fc5c6d98
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
 from ..core.similarity import Space, similarities
-from .greedy import Greedy, Trace, distance_reasons, need_space
+from .greedy import Greedy, Trace
+from .shared import distance_reasons, need_space
 
 # %% ../../nbs/05_rerank/03_dpp.ipynb #bcd0bdab
 _FLAT = 1e-10  # A smaller D is rounding error.

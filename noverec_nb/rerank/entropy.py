@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['item_directions', 'Entropy']
 
-# %% ../../nbs/05_rerank/09_entropy.ipynb #a48c37fb
+# %% ../../nbs/05_rerank/09_entropy.ipynb #6e991643
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -16,7 +16,8 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
-from .greedy import Greedy, Trace, fit_once, phrase
+from .greedy import Greedy, Trace
+from .shared import fit_once, phrase
 from ..scorers.svd import SVD
 
 # %% ../../nbs/05_rerank/09_entropy.ipynb #b619e1a6

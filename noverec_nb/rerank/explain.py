@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['explain']
 
-# %% ../../nbs/05_rerank/12_explain.ipynb #cd98fd40
+# %% ../../nbs/05_rerank/12_explain.ipynb #bcc2f151
 import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.lists import Lists
-from .greedy import Greedy, item_names, phrase
+from .greedy import Greedy
+from .shared import item_names, phrase
 
 # %% ../../nbs/05_rerank/12_explain.ipynb #6ed4865f
 def explain(reranker: Reranker, candidates: Lists, train: Dataset, k: int = 10) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['item_factors', 'user_tastes', 'FactorRanker', 'learn_set_weights', 'DiversifiedCF', 'Pairwise']
 
-# %% ../../nbs/05_rerank/17_factor_rankers.ipynb #eccaf878
+# %% ../../nbs/05_rerank/17_factor_rankers.ipynb #020a4208
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,8 +16,8 @@ from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import check_count
 from ..core.similarity import Space, item_space, similarities
-from .greedy import fit_once
 from .relational import LENGTH, Learned, Lessons
+from .shared import fit_once
 from ..scorers.svd import SVD
 
 # %% ../../nbs/05_rerank/17_factor_rankers.ipynb #535ac59f

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cells', 'Grid', 'GridDiversity', 'AttendedRelevance']
 
-# %% ../../nbs/05_rerank/21_grid.ipynb #6375c496
+# %% ../../nbs/05_rerank/21_grid.ipynb #52688257
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +19,9 @@ from ..core.lists import Lists
 from ..core.messages import check_choice, check_count
 from ..core.similarity import Space, similarities
 from ..metrics.accuracy import Accuracy
-from .greedy import Greedy, Trace, need_space, phrase
+from .greedy import Greedy, Trace
 from .heuristics import candidate_distances
+from .shared import need_space, phrase
 
 # %% ../../nbs/05_rerank/21_grid.ipynb #27db669c
 def cells(n: int, rows: int, columns: int) -> Array:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['genre_names', 'ByGenre', 'tastes', 'XQuAD', 'IASelect', 'RxQuAD', 'PM2']
 
-# %% ../../nbs/05_rerank/05_intents.ipynb #5b06b249
+# %% ../../nbs/05_rerank/05_intents.ipynb #ed4f093a
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -17,7 +17,8 @@ from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share, note
 from ..metrics.genres import by_blocks, genre_chances, genre_flags, genre_shares
-from .greedy import Greedy, Trace, phrase, stretch
+from .greedy import Greedy, Trace, stretch
+from .shared import phrase
 
 # %% ../../nbs/05_rerank/05_intents.ipynb #a07301eb
 def genre_names(train: Dataset, cause: Array) -> Array:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ParametricDPP', 'learn_network', 'LearnedDPP']
 
-# %% ../../nbs/05_rerank/18_learned_dpp.ipynb #15b12c7f
+# %% ../../nbs/05_rerank/18_learned_dpp.ipynb #7c28012e
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
@@ -20,9 +20,9 @@ from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count
 from ..core.similarity import item_features, similarities
 from .dpp import DPP
-from .greedy import Greedy, Trace, distance_reasons, fit_once, need_space, need_train
-from .heuristics import unit_scores
+from .greedy import Greedy, Trace
 from .relational import Lessons, ascend, make_lessons, standard_scores
+from .shared import distance_reasons, fit_once, need_space, need_train, unit_scores
 from ..scorers.dpp_kernels import DPP_LEARNERS, BasketDPP
 from ..scorers.linear import unit_rows
 

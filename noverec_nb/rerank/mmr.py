@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MMR', 'MaxSum']
 
-# %% ../../nbs/05_rerank/02_mmr.ipynb #77fb2197
+# %% ../../nbs/05_rerank/02_mmr.ipynb #e9dee87c
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,8 @@ from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..core.similarity import Space, similarities
-from .greedy import Greedy, Trace, distance_reasons, need_space
+from .greedy import Greedy, Trace
+from .shared import distance_reasons, need_space
 
 # %% ../../nbs/05_rerank/02_mmr.ipynb #4e8a7506
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pointwise', 'Novelty']
 
-# %% ../../nbs/05_rerank/04_novelty.ipynb #fcad21a7
+# %% ../../nbs/05_rerank/04_novelty.ipynb #bf7a10fb
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,8 @@ from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..metrics.diversity import list_distance, profile_distance
 from ..metrics.novelty import free_discovery, inverse_popularity, popularity_complement
-from .greedy import Greedy, Trace, need_space, phrase, standardise
+from .greedy import Greedy, Trace, standardise
+from .shared import need_space, phrase
 
 # %% ../../nbs/05_rerank/04_novelty.ipynb #eb875602
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['profile_entropy', 'profile_ild', 'Personal']
 
-# %% ../../nbs/05_rerank/13_personal.ipynb #6478bcf1
+# %% ../../nbs/05_rerank/13_personal.ipynb #d3f80198
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from ..core.messages import InputError, check_choice, check_count, note
 from ..core.similarity import item_features
 from ..metrics.diversity import ILD
 from ..metrics.genres import genre_flags, genre_totals, genres_in_use
-from .greedy import Greedy, Trace, fit_once, need_train
+from .greedy import Greedy, Trace
+from .shared import fit_once, need_train
 from ..scorers.linear import unit_rows
 from ..scorers.recommend import user_blocks
 

@@ -6,7 +6,7 @@
 __all__ = ['LENGTH', 'FEATURES', 'UNTRAINED', 'DRAW', 'Lessons', 'make_lessons', 'standard_scores', 'own_features', 'walk',
            'alpha_gains', 'ascend', 'learn_weights', 'Learned', 'Relational']
 
-# %% ../../nbs/05_rerank/16_relational.ipynb #570e7f65
+# %% ../../nbs/05_rerank/16_relational.ipynb #197badf0
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -23,9 +23,9 @@ from ..metrics.accuracy import locate
 from ..metrics.diversity import profile_distance
 from ..metrics.genres import genre_flags
 from ..metrics.novelty import rank_discount
-from .greedy import Greedy, Trace, distance_reasons, fit_once, need_train
-from .heuristics import unit_scores
+from .greedy import Greedy, Trace
 from .mmr import MMR
+from .shared import distance_reasons, fit_once, need_train, unit_scores
 from ..scorers.names import get_scorer
 from ..scorers.recommend import recommend_block, user_blocks
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SubProfile']
 
-# %% ../../nbs/05_rerank/06_subprofile.ipynb #e2b4bda6
+# %% ../../nbs/05_rerank/06_subprofile.ipynb #1e7407cf
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +17,8 @@ from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count, check_share
 from ..metrics.genres import genre_flags, genre_shares
-from .greedy import fit_once
 from .intents import ByGenre
+from .shared import fit_once
 from ..scorers.names import get_scorer
 from ..scorers.recommend import user_blocks
 
