@@ -5,19 +5,23 @@
 # %% auto #0
 __all__ = ['encode', 'find', 'hash_ids']
 
-# %% ../../nbs/01_core/03_ids.ipynb #3e9de1e7
+# %% ../../nbs/01_core/03_ids.ipynb #ae132ed7
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from .kernels import Array
 
-# %% ../../nbs/01_core/03_ids.ipynb #07223820
+# %% ../../nbs/01_core/03_ids.ipynb #00b127d0
 def _exact(ids: pd.Index) -> pd.Index:
     """Each id as text, without what only its type adds."""
-    return ids.astype("str").str.strip().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
+    text = ids.astype("str")
+    if ids.dtype.kind in "iu":
+        return text
+    text = text if text.str.isascii().all() else text.str.normalize("NFC")
+    return text.str.strip().str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
 
 
 def _loose(exact: pd.Index) -> pd.Index:
@@ -41,19 +45,32 @@ def _order(keys: pd.Index) -> Array:
     length = np.where(keys.str.fullmatch("[0-9]+"), keys.str.len(), np.inf)
     return np.asarray(pd.DataFrame({"length": length, "key": keys}).sort_values(["length", "key"]).index)
 
-# %% ../../nbs/01_core/03_ids.ipynb #56671d6f
+# %% ../../nbs/01_core/03_ids.ipynb #6b6190b7
+def _factorise(column: pd.Series) -> tuple[Array, pd.Index]:
+    """Each row's place among the column's distinct ids, and those ids."""
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "i" and len(values := column.to_numpy()):
+        if values.min() >= 0 and (size := int(values.max()) + 1) <= 4 * len(values):  # A table beats hashing.
+            present = np.zeros(size, bool)
+            present[values] = True
+            places = np.cumsum(present, dtype=np.int32) - 1
+            return places.take(values, mode="wrap"), pd.Index(np.flatnonzero(present), dtype=values.dtype)
+    return cast(tuple[Array, pd.Index], pd.factorize(column))
+
+
 def encode(
     *columns: Any,  # One column of ids from each table, without missing values
 ) -> tuple[pd.Index, list[Array]]:  # The id of each code, and each column as codes
     """Give the ids of several tables one set of codes. An id keeps its spelling in the first table that has it."""
-    factors = [pd.factorize(pd.Series(column)) for column in columns]
+    factors = [_factorise(pd.Series(column, copy=False)) for column in columns]
     distinct = [pd.Index(np.asarray(ids)) if ids.dtype == "category" else ids for _, ids in factors]
     keys = _keys([ids if len(ids) else pd.Index([], dtype="int64") for ids in distinct])
     all_keys = keys[0].append(keys[1:])
     first = np.flatnonzero(~all_keys.duplicated())
     first = first[_order(all_keys[first])]
     sorted_keys = all_keys[first]
-    codes = [sorted_keys.get_indexer(key).astype(np.int32)[rows] for key, (rows, _) in zip(keys, factors, strict=True)]
+    codes = [
+        sorted_keys.get_indexer(key).astype(np.int32).take(rows) for key, (rows, _) in zip(keys, factors, strict=True)
+    ]
 
     # Only the tables that give an id its spelling decide the type of the ids.
     table = np.repeat(np.arange(len(keys)), [len(key) for key in keys])

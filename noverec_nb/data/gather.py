@@ -118,22 +118,7 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
     if len(train) and (seen := _held(train, np.repeat(lists.users, lists.lengths), lists.items[lists.items >= 0])):
         note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
 
-# %% ../../nbs/02_data/11_gather.ipynb #fc26fc0d
-def _encode(*columns: pd.Series) -> tuple[pd.Index, list[Array]]:
-    """`encode`, with a shortcut for ids that are small whole numbers: a table, where others need hashing."""
-    distinct, places = list(columns), {}
-    for at, column in enumerate(columns):
-        if isinstance(column.dtype, np.dtype) and column.dtype.kind == "i" and len(values := column.to_numpy()):
-            if values.min() >= 0 and (size := int(values.max()) + 1) <= 4 * len(values):
-                present = np.zeros(size, bool)
-                present[values] = True
-                distinct[at], places[at] = np.flatnonzero(present).astype(values.dtype), np.cumsum(present) - 1
-    ids, codes = encode(*distinct)
-    for at, place in places.items():
-        codes[at] = codes[at][place].take(columns[at].to_numpy(), mode="wrap")  # Quicker than checking bounds.
-    return ids, codes
-
-
+# %% ../../nbs/02_data/11_gather.ipynb #be548720
 def name_sources(sources: Source, default: str) -> dict[str, Source]:
     """One source, a list of them or a mapping, as a mapping. A file is named by its stem, if no other has it."""
     if isinstance(sources, Mapping):
@@ -191,9 +176,9 @@ def gather(
     catalogue = read_items(tables.pop("items"), chosen)
 
     frames = [*ranked.values(), *logs]
-    user_ids, users = _encode(*(frame["user_id"] for frame in frames))
+    user_ids, users = encode(*(frame["user_id"] for frame in frames))
     listed = pd.Series([]) if catalogue is None else catalogue.ids
-    item_ids, codes = _encode(*(frame["item_id"] for frame in frames), listed)
+    item_ids, codes = encode(*(frame["item_id"] for frame in frames), listed)
     ids, coded = (user_ids, item_ids), list(zip(users, codes[:-1], strict=True))
     known, held = (from_codes(log, ids, pair, name) for log, pair, name in zip(logs, coded[-2:], names, strict=True))
     made = {name: to_lists(ranked[name], ids, pair, name, depth) for name, pair in zip(ranked, coded, strict=False)}

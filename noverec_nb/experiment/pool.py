@@ -96,7 +96,7 @@ def stack_pools(parts: Sequence[Pool]) -> Pool:
     values, fixed = np.concatenate([part.values for part in parts]), np.concatenate([part.fixed for part in parts])
     return Pool(stack([part.lists for part in parts]), parts[0].signals, values, fixed)
 
-# %% ../../nbs/06_experiment/06_pool.ipynb #493f1ce0
+# %% ../../nbs/06_experiment/06_pool.ipynb #c1370095
 @dataclass(frozen=True, eq=False)
 class Ranker:
     """Applies systems to pools."""
@@ -131,11 +131,15 @@ class Ranker:
         system: System,
         histories: Dataset | None = None,  # Where the re-ranker finds the users, if some are new since the fit
     ) -> Lists:
-        """The system's final lists. A re-ranked item takes the score of the rank it moves to, so scores still fall."""
-        lists, _ = self.candidates(pool, system)
+        """The system's final lists."""
+        return self.finish(pool, system, self.candidates(pool, system)[0], histories)
+
+    def finish(self, pool: Pool, system: System, candidates: Lists, histories: Dataset | None = None) -> Lists:
+        """Re-rank the candidates. An item takes the score of the rank it moves to, so scores still fall."""
+        lists = candidates.top(self.k)
         if reranker := self.reranker(system):
             data = self.data if histories is None else histories
-            lists = replace(reranker(lists, data, self.k), scores=lists.top(self.k).scores)
+            lists = replace(reranker(candidates, data, self.k), scores=lists.scores)
         lists.items[pool.fixed] = pool.lists.items[pool.fixed, : self.k]
         lists.scores[pool.fixed] = pool.lists.scores[pool.fixed, : self.k]
         return lists

@@ -88,7 +88,7 @@ def make_plan(data: Dataset, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/06_experiment/14_run.ipynb #7a5149a6
+# %% ../../nbs/06_experiment/14_run.ipynb #ff7be0de
 @dataclass(frozen=True)
 class Choices:
     """All that validation decided."""
@@ -146,7 +146,7 @@ def choose(train: Dataset, validation: Dataset, plan: Plan) -> Choices:
     points = [grid.systems[row] for row in frontier(grid.table, on_all.accuracy)]
     benches = {bench.pool.signals: bench for bench in [on_knn, on_five, on_all]}
     named = systems | {f"frontier-{n}": system for n, system in enumerate(points, start=1)}
-    results = {name: benches[tuple(system.anchor)].trial(system) for name, system in named.items()}
+    results = {name: benches[tuple(system.anchor)].results([system])[0] for name, system in named.items()}
     searches = [*hybrid_trials, mmr_trials, blend_trials, *probes, grid]
     trials = pd.concat([*(trials.table for trials in searches), *tables], ignore_index=True)
     last = [*(metric.label for metric in plan.metrics), "balance", "within_budget"]

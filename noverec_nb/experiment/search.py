@@ -6,10 +6,10 @@
 __all__ = ['NOVELTY_STEPS', 'CORRECTION_STEPS', 'DIVERSITY_STEPS', 'Trials', 'Bench', 'gains', 'best_balance', 'steady',
            'search_budget', 'frontier']
 
-# %% ../../nbs/06_experiment/08_search.ipynb #d68f9ae5
+# %% ../../nbs/06_experiment/08_search.ipynb #24b4d21f
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, groupby, product
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from .pool import Pool, Ranker, System
 from .statistics import means, measure
 from ..rerank.bayes import Bayes
 
-# %% ../../nbs/06_experiment/08_search.ipynb #783bccd3
+# %% ../../nbs/06_experiment/08_search.ipynb #e5a29e1a
 @dataclass(frozen=True, eq=False)
 class Trials:
     """Systems, and a table with the settings and validation metrics of each."""
@@ -47,13 +47,16 @@ class Bench:
         """The label of the budgeted metric."""
         return self.metrics[0].label
 
-    def trial(self, system: System) -> dict[str, float]:
-        """One system's mean metrics."""
-        return means(measure(self.ranker.lists(self.pool, system), self.metrics, self.ranker.data, self.validation))
+    def results(self, systems: Sequence[System]) -> list[dict[str, float]]:
+        """The mean metrics of systems that differ only in `diversity`, and so share their candidates."""
+        candidates, _ = self.ranker.candidates(self.pool, max(systems, key=lambda system: system.diversity))
+        made = (self.ranker.finish(self.pool, system, candidates) for system in systems)
+        return [means(measure(lists, self.metrics, self.ranker.data, self.validation)) for lists in made]
 
     def run(self, stage: str, systems: Sequence[System], task: str) -> Trials:
         """Try every system."""
-        results = spread(Bench.trial, self, systems, task)
+        groups = [list(group) for _, group in groupby(systems, lambda system: replace(system, diversity=0))]
+        results = chain.from_iterable(spread(Bench.results, self, groups, task))
         rows = [
             {"stage": stage, **system.settings(), **result} for system, result in zip(systems, results, strict=True)
         ]
