@@ -1287,8 +1287,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'noverec_nb/present/pages.py'),
                                           'noverec_nb.present.pages._exported': ( '08_present/pages.html#_exported',
                                                                                   'noverec_nb/present/pages.py'),
-                                          'noverec_nb.present.pages._imports_only': ( '08_present/pages.html#_imports_only',
-                                                                                      'noverec_nb/present/pages.py'),
                                           'noverec_nb.present.pages._linked': ( '08_present/pages.html#_linked',
                                                                                 'noverec_nb/present/pages.py'),
                                           'noverec_nb.present.pages._outline': ( '08_present/pages.html#_outline',

@@ -3,12 +3,16 @@
 import ast
 import base64
 import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+from conftest import require
 from distributed import LocalCluster
 from typer.testing import CliRunner
 
@@ -22,6 +26,7 @@ from noverec_nb.scorers.recommend import recommend
 ROOT = Path(__file__).parents[1]
 GUIDES = [ROOT / "nbs/index.ipynb", *sorted(ROOT.glob("nbs/0[09]_*/*.ipynb"))]
 FENCE = re.compile(r"^ *```.*\n([\s\S]*?)^ *```$", re.MULTILINE)
+BENCHMARKS = "python -m benchmarks"
 # Commands that are run elsewhere, and by what.
 ELSEWHERE = {
     "python3 -m venv .venv && .venv/bin/pip install -e . && .venv/bin/noverec run": "tests/test_packaging.py",
@@ -58,6 +63,12 @@ def typed_in(chapter):
     return [line for line in lines + inline if line not in ELSEWHERE]
 
 
+def benchmarks_in(chapter):
+    """The arguments of each of its benchmark commands, on tiny inputs."""
+    lines = [shlex.split(line, comments=True) for line in typed_in(chapter) if line.startswith(BENCHMARKS)]
+    return sorted({(*(word for word in words[3:] if word != "--tiny"), "--tiny") for words in lines})
+
+
 @pytest.fixture
 def names(shop, tmp_path, monkeypatch):
     """Work in a folder with the files that the guides mention; gives the variables that they mention."""
@@ -92,7 +103,13 @@ def test_what_a_guide_says_to_type_works(guide, names, shop_run):
                 shop_run.save("FOLDER")
             noverec(line)
         else:
-            pytest.fail(f"No test runs this: {line}")
+            assert line.startswith(BENCHMARKS), f"No test runs this: {line}"
+
+
+@pytest.mark.parametrize("arguments", [each for guide in GUIDES for each in benchmarks_in(guide)], ids=" ".join)
+def test_a_guides_benchmark_command_works(arguments):
+    require(os.environ.get("NOVEREC_PEERS") == "1", "installs the peers; set NOVEREC_PEERS=1 to run")
+    subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, check=True)
 
 
 def test_the_commands_that_are_run_elsewhere_are_still_in_the_guides():

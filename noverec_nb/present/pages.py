@@ -49,7 +49,7 @@ def modules() -> list[Module]:
         found.append(Module(name, chapter, ast.get_docstring(tree) or "", definitions, constants))
     return sorted(found, key=lambda module: module.chapter)
 
-# %% ../../nbs/08_present/20_pages.ipynb #caf56f42
+# %% ../../nbs/08_present/20_pages.ipynb #8b818971
 def _outline(node: Definition, lines: list[str]) -> str:
     """The signature and docstring, with a class's fields and public methods."""
     end = node.body[0].end_lineno if ast.get_docstring(node) else node.body[0].lineno - 1
@@ -63,11 +63,6 @@ def _outline(node: Definition, lines: list[str]) -> str:
     return "\n".join(parts)
 
 
-def _imports_only(source: str) -> bool:
-    starts = source.startswith(("import ", "from "))  # Not every cell is Python.
-    return starts and all(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body)
-
-
 def _exported(source: str) -> str:
     body, fence = ast.parse(source).body, "`" * 4
     outlines = [
@@ -77,7 +72,7 @@ def _exported(source: str) -> str:
     folded = f"<details><summary>Source</summary>\n\n{fence}python\n{source}\n{fence}\n\n</details>"
     return f":::: exported\n{''.join(outlines)}{folded}\n::::"
 
-# %% ../../nbs/08_present/20_pages.ipynb #73090ab7
+# %% ../../nbs/08_present/20_pages.ipynb #1f17eb9f
 @cache
 def _addresses() -> dict[str, str]:
     homes = [(node.name, module.chapter) for module in modules() for node in module.definitions]
@@ -95,15 +90,17 @@ def _linked(text: str) -> str:
 
 def prepare_cell(cell: Any) -> None:
     """Rewrite one cell for its page. nbdev calls this, as `doc_procs` in `pyproject.toml` asks."""
-    directives = cell.directives_
+    directives, statements = cell.directives_, cell.parsed_()
+    imports = statements and all(isinstance(node, ast.Import | ast.ImportFrom) for node in statements)
     if cell.cell_type == "markdown":
         cell.source = _linked(cell.source)
     elif "default_exp" in directives:
         module = f"noverec_nb.{directives['default_exp']}".removesuffix(".__init__")
         cell.update(cell_type="markdown", source=f"[Module `{module}`]{{.text-muted .small}}")
     elif "export" in directives:
-        cell.update(cell_type="markdown", source=None if _imports_only(cell.source) else _exported(cell.source))
-    elif not directives and cell.source.count("\n") > 3 and _imports_only(cell.source):
+        source = re.sub(r"^#\|.*\n", "", cell.source, flags=re.MULTILINE)
+        cell.update(cell_type="markdown", source=None if imports else _exported(source))
+    elif imports and len(statements) > 3 and not directives:
         cell.source = f"#| code-fold: true\n#| code-summary: Imports\n{cell.source}"
     for output in cell.get("outputs", []):
         data = output.get("data", {})
