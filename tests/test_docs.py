@@ -64,9 +64,9 @@ def typed_in(chapter):
 
 
 def benchmarks_in(chapter):
-    """The arguments of each of its benchmark commands, on tiny inputs."""
+    """The arguments of its benchmark commands that name jobs, on tiny inputs. test_benchmarks.py runs the rest."""
     lines = [shlex.split(line, comments=True) for line in typed_in(chapter) if line.startswith(BENCHMARKS)]
-    return sorted({(*(word for word in words[3:] if word != "--tiny"), "--tiny") for words in lines})
+    return sorted({(*(word for word in words[3:] if word != "--tiny"), "--tiny") for words in lines} - {("--tiny",)})
 
 
 @pytest.fixture

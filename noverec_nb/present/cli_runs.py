@@ -18,7 +18,7 @@ import typer
 from .cli_lists import Items, Out
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/08_present/12_cli_runs.ipynb #cb1c838b
+# %% ../../nbs/08_present/12_cli_runs.ipynb #0a84536f
 K = Annotated[int, typer.Option("--k", "-k", help="The length of a list.")]
 Seed = Annotated[int, typer.Option(help="Settles ties and random draws.")]
 Budget = Annotated[float, typer.Option(help="The share of NDCG that may be given up.")]
@@ -46,7 +46,7 @@ def _say(text: str) -> None:
 
 def run(
     data: Annotated[
-        str, typer.Argument(help="A file, a MovieLens folder or zip, or a known data set.")
+        str, typer.Argument(metavar="DATA", help="A file, a MovieLens folder or zip, or a known data set.")
     ] = "movielens-small",
     items: Items = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")] = Path("noverec-run"),

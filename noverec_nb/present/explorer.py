@@ -24,7 +24,7 @@ from .theme import COLOURS
 from ..rerank.shared import item_names
 from ..scorers.hybrid import fit_all
 
-# %% ../../nbs/08_present/04_explorer.ipynb #32c05987
+# %% ../../nbs/08_present/04_explorer.ipynb #da5d97c2
 def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float], x: str, y: str, floor: float) -> str:
     """The trials in grey, the frontier, the budget and the current point, as SVG."""
 
@@ -37,10 +37,9 @@ def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float]
 
     ((left, top),), level = spots({label: [point[label]] for label in (x, y)}), pixels(floor, y, 150, 10)
     dots = "".join(f'<circle cx="{cx}" cy="{cy}" r="1.5" fill="#ccc"/>' for cx, cy in spots(trials))
-    line = " ".join(f"{cx},{cy}" for cx, cy in spots(frontier))
+    best = "".join(f'<circle cx="{cx}" cy="{cy}" r="3" fill="{COLOURS[2]}"/>' for cx, cy in spots(frontier))
     return (
-        f'<svg width="245" height="185" font-size="11" text-anchor="middle" fill="currentColor">{dots}'
-        f'<polyline points="{line}" fill="none" stroke="{COLOURS[2]}"/>'
+        f'<svg width="245" height="185" font-size="11" text-anchor="middle" fill="currentColor">{dots}{best}'
         f'<path d="M25 {level}H240" stroke="grey" stroke-dasharray="2 3"/>'
         '<path d="M25 5V160H240" fill="none" stroke="grey"/>'
         f'<circle cx="{left}" cy="{top}" r="6" fill="{COLOURS[3]}"/><text x="135" y="177">{escape(x)} →</text>'
@@ -111,4 +110,4 @@ class Explorer:
         floor = (1 - self.run.info["options"]["budget"]) * trials[accuracy].iloc[0]
         numbers = " · ".join(f"{escape(label)} <b>{value:.4f}</b>" for label, value in self.values.items())
         planes = "".join(_plane(trials, frontier, self.values, goal, accuracy, floor) for goal in goals)
-        self.numbers.value = f"<p>On validation: {numbers}. The dotted line is the budget.</p>{planes}"
+        self.numbers.value = f"<p>On validation: {numbers}. Green: the frontier. Dotted: the budget.</p>{planes}"

@@ -24,7 +24,7 @@ from ..experiment.record import Record
 from ..metrics.fairness import GROUPS
 from .theme import COLOURS, MARKERS, THEME, plain_log_ticks
 
-# %% ../../nbs/08_present/02_figures.ipynb #46d85466
+# %% ../../nbs/08_present/02_figures.ipynb #0e3a7fb3
 SYSTEMS = (
     "discovery",
     "accurate",
@@ -89,7 +89,7 @@ class Canvas:
             for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
         }
         self.figure.legend(
-            entries.values(), entries, loc="outside lower center", ncols=2 if self.narrow else 4, fontsize=9
+            entries.values(), entries, loc="outside lower center", ncols=2 if self.narrow else 5, fontsize=9
         )
 
 
@@ -97,7 +97,7 @@ def _point(ax: Any, x: float, y: float, system: str, **style: Any) -> None:
     size = 13 if system == "discovery" else 7
     ax.plot(x, y, linestyle="", marker=_MARKER[system], color=_COLOUR[system], markersize=size, zorder=4, **style)
 
-# %% ../../nbs/08_present/02_figures.ipynb #8673c030
+# %% ../../nbs/08_present/02_figures.ipynb #924cbbc9
 def _frontier(canvas: Canvas) -> None:
     run, (ndcg,) = canvas.run, canvas.labels("NDCG")
     goals, trials = run.info["options"]["goals"], run.trials[run.trials["stage"] == "discovery"]
@@ -105,7 +105,7 @@ def _frontier(canvas: Canvas) -> None:
         run.frontier[run.frontier["split"] == split].set_index("system") for split in ["validation", "test"]
     )
     points = before.index.str.startswith("frontier")
-    floor = (1 - run.info["options"]["budget"]) * before[ndcg]["accurate"]
+    floors = [(1 - run.info["options"]["budget"]) * table[ndcg]["accurate"] for table in (before, after)]
     for ax, goal in zip(canvas.panels(len(goals), 3.3, sharey=True), goals, strict=True):
         ax.scatter(trials[goal], trials[ndcg], s=6, color="#CCCCCC", label="Trials (validation)")
         ax.plot(
@@ -118,7 +118,8 @@ def _frontier(canvas: Canvas) -> None:
             label="Frontier (validation)",
         )
         ax.plot(after[goal][points], after[ndcg][points], "D", ms=4, color=COLOURS[2], label="Frontier (test)")
-        ax.axhline(floor, color="#555555", linestyle=":", label="Budget")
+        ax.axhline(floors[0], color="#555555", linestyle=":", label="Budget (validation)")
+        ax.axhline(floors[1], color="#555555", linestyle="-", linewidth=0.7, label="Budget (test)")
         for system in SYSTEMS[:3]:
             x, y = ([table[label][system] for table in (before, after)] for label in (goal, ndcg))
             ax.plot(x, y, "-", color=_COLOUR[system], linewidth=0.8, zorder=3)
