@@ -32,7 +32,7 @@ website:
             href: index.ipynb
           - auto: 00_start/*.ipynb
       - section: Guides
-        contents: 09_guides/*.ipynb
+        contents: 10_guides/*.ipynb
       - section: Concepts and methods
         contents:
           - section: Building blocks
@@ -46,12 +46,12 @@ website:
           - section: Re-rankers
             contents: 05_rerank/*.ipynb
           - section: Experiments
-            contents: 06_experiment/*.ipynb
+            contents: 07_experiment/*.ipynb
           - section: Interactive recommendation
-            contents: 07_interactive/*.ipynb
+            contents: 08_interactive/*.ipynb
           - section: Reports and commands
-            contents: 08_present/*.ipynb
+            contents: 09_present/*.ipynb
       - section: Studies
-        contents: 10_studies/*.ipynb
+        contents: 11_studies/*.ipynb
       - section: Reference
-        contents: 11_reference/*.ipynb
+        contents: 12_reference/*.ipynb

@@ -24,7 +24,7 @@ from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import recommend
 
 ROOT = Path(__file__).parents[1]
-GUIDES = [ROOT / "nbs/index.ipynb", *sorted(ROOT.glob("nbs/0[09]_*/*.ipynb"))]
+GUIDES = [ROOT / "nbs/index.ipynb", *ROOT.glob("nbs/*_start/*.ipynb"), *sorted(ROOT.glob("nbs/*_guides/*.ipynb"))]
 FENCE = re.compile(r"^ *```.*\n([\s\S]*?)^ *```$", re.MULTILINE)
 BENCHMARKS = "python -m benchmarks"
 # Commands that are run elsewhere, and by what.
@@ -154,11 +154,11 @@ def test_every_public_name_has_a_docstring():
 
 
 def test_every_public_name_is_in_the_reference():
-    parts = re.split(r"^#{2,3} (.+)$", prose_of(ROOT / "nbs/11_reference/02_names.ipynb"), flags=re.MULTILINE)
+    parts = re.split(r"^#{2,3} (.+)$", prose_of(ROOT / "nbs/12_reference/02_names.ipynb"), flags=re.MULTILINE)
     sections = dict(zip(parts[1::2], parts[2::2], strict=True))
     public = {"Top level": [f"nr.{name}" for name in dir(nr)]}
     for path in ROOT.glob("noverec_nb/*/[!_]*.py"):
         module = f"{path.parent.name}.{path.stem}"
         public[module] = import_module(f"noverec_nb.{module}").__all__
     missing = [(home, name) for home in public for name in public[home] if f"`{name}`" not in sections.get(home, "")]
-    assert len(public) > 1 and missing == [], "run nbdev-test nbs/11_reference/02_names.ipynb --save"
+    assert len(public) > 1 and missing == [], "run nbdev-test nbs/12_reference/02_names.ipynb --save"

@@ -63,7 +63,7 @@ def faults_of(page):
 
 
 def test_every_page_is_whole_and_every_link_leads_somewhere(home):
-    folders = [ROOT / "nbs", *(ROOT / f"nbs/{part}" for part in ["00_start", "09_guides"])]
+    folders = [ROOT / "nbs", *(ROOT / f"nbs/{part}" for part in ["00_start", "10_guides"])]
     folders += [folder for folder in sorted(ROOT.glob("nbs/[0-9]*")) if folder not in folders]
     book = [address(chapter) for folder in folders for chapter in sorted(folder.glob("*.ipynb"))]
     pages, faults = {}, []
