@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from noverec_nb.experiment.evaluate import evaluate as evaluate
     from noverec_nb.experiment.rerank_lists import blend as blend
     from noverec_nb.experiment.rerank_lists import rerank as rerank
-    from noverec_nb.experiment.tune import tune as tune
     from noverec_nb.present.result import Result as Result
     from noverec_nb.present.result import run as run
+    from noverec_nb.present.result import tune as tune
 
 # %% ../nbs/09_present/19_api.ipynb #54d8699b
 _HOMES = {
@@ -29,7 +29,7 @@ _HOMES = {
     "Lists": "core.lists",
     "Result": "present.result",
     "run": "present.result",
-    "tune": "experiment.tune",
+    "tune": "present.result",
     "load": "data.known",
     "read": "data.read",
     "evaluate": "experiment.evaluate",

@@ -92,7 +92,8 @@ def test_recommenderlab_figures_on_its_own_split(real_data):
     order = np.concatenate([drawn, np.setdiff1d(np.arange(943), drawn)])
     codes = order.argsort()[data.users]
     rows = codes.argsort(kind="stable")
-    data, shown = replace(data, users=codes, user_ids=data.user_ids[order]).take(rows), shown[rows]
+    data = replace(data, user_ids=data.user_ids[order], **vars(replace(data.interactions, users=codes).at(rows)))
+    shown = shown[rows]
     train, known, test = (data.take(part) for part in [data.users < 754, shown, (data.users >= 754) & ~shown])
     users = 754 + np.flatnonzero(known.activity[754:])
 

@@ -7,8 +7,9 @@ __all__ = ['Scorer', 'Reranker', 'Metric', 'average']
 
 # %% ../../nbs/01_core/09_interfaces.ipynb #b2be92f7
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields, replace
-from typing import ClassVar, Self
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -25,6 +26,9 @@ class Scorer(BaseEstimator, ABC):  # type: ignore[misc]
 
     needs_time: ClassVar[bool] = False  # Is it meaningless without timestamps?
     scaled: ClassVar[bool] = False  # Are its scores on [0, 1] already, so that a hybrid must not stretch them?
+    follows_log: ClassVar[bool] = (
+        False  # Does it read only the rows before `Histories.asked_at`, whatever it was given?
+    )
 
     @abstractmethod
     def fit(self, data: Dataset) -> Self:
@@ -40,10 +44,50 @@ class Reranker(ABC):
     """Picks and orders `k` of each user's candidates."""
 
     diversity: float | Array = 0.3
+    # The item ids that it was fitted on, and what it learnt
+    _fit: tuple[pd.Index, Any] | None = field(default=None, init=False, repr=False, compare=False)
+    reads: ClassVar[tuple[str, ...]] = ()  # Its `needs`, unless an option has a say
 
     def __post_init__(self) -> None:
         for value in (np.min(self.diversity), np.max(self.diversity)) if np.ndim(self.diversity) else [self.diversity]:
             check_share("diversity", value)
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """What it cannot do without, among "train", "features", "distance" and "all users"."""
+        return frozenset(self.reads)
+
+    def learn(self, train: Dataset) -> Any:
+        """Whatever takes long to find in `train` and does not depend on `diversity`. By default nothing."""
+        return None
+
+    def learned(self, train: Dataset) -> Any:
+        """What `learn` found: in `fit`, or else now, in `train`."""
+        if self._fit is None:
+            if "train" in self.needs and not len(train.population):
+                raise InputError(f"{type(self).__name__} needs the users' past interactions. Pass `train`.")
+            return self.learn(train.population)
+        item_ids, learned = self._fit
+        if not item_ids.equals(train.item_ids):
+            raise InputError(f"This {type(self).__name__} was fitted on other items. Fit it on {train.name}.")
+        return learned
+
+    def fit(self, train: Dataset) -> Self:
+        """A copy that has learnt from `train`."""
+        fitted = replace(self)
+        object.__setattr__(fitted, "_fit", (train.item_ids, fitted.learned(train)))
+        return fitted
+
+    def fitted(self, train: Dataset) -> Self:
+        """Itself if it is fitted, and otherwise a copy that is fitted on `train`."""
+        return self.fit(train) if self._fit is None else self
+
+    def at(self, diversity: float | Array) -> Self:
+        """A copy with another `diversity` that keeps what was learnt."""
+        other = copy(self)
+        object.__setattr__(other, "diversity", diversity)
+        Reranker.__post_init__(other)
+        return other
 
     @abstractmethod
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
@@ -55,7 +99,7 @@ class Reranker(ABC):
         if np.ndim(self.diversity) and np.shape(self.diversity) != (len(candidates),):
             raise InputError(f"`diversity` has {np.size(self.diversity)} values for {len(candidates)} users.")
         k = min(k, candidates.items.shape[1])
-        places = self.choose(candidates, train, k)
+        places = self.fitted(train).choose(candidates, train, k)
         items = np.where(places >= 0, np.take_along_axis(candidates.items, places, axis=1), np.int32(-1))
         return replace(candidates, items=items, scores=np.where(places >= 0, k - np.arange(k, dtype=float), np.nan))
 

@@ -14,6 +14,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from ..core.dataset import Dataset
+from ..core.events import Events
 from ..core.ids import encode
 from ..core.kernels import Array
 from ..core.messages import InputError, counted, note
@@ -71,25 +72,30 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     return replace(data, titles=titles, features=features, feature_names=items.feature_names, listed=listed)
 
 # %% ../../nbs/02_data/04_assemble.ipynb #623c5c15
-def _merge_repeats(data: Dataset) -> Dataset:
-    pairs = data.users.astype(np.int64) * data.n_items + data.items
+def _part_repeats(events: Events, n_items: int) -> tuple[Events, Events | None]:
+    """The first row of each user and item, and the later ones."""
+    pairs = events.pairs(n_items)
     if np.diff(np.sort(pairs)).all():
-        return data
+        return events, None
     # The higher rating settles a repeat at the same time, so that row order has no say.
-    keys = [data.rows, None if data.ratings is None else -data.ratings, data.timestamps]
+    keys = [events.rows, None if events.ratings is None else -events.ratings, events.timestamps]
     order = np.lexsort([key for key in [*keys, pairs] if key is not None])
-    first = order[np.diff(pairs[order], prepend=-1) > 0]
-    repeats = counted(len(data) - len(first), "repeated row")
-    note(f"{data.name}: merged {repeats} into the first of the same user and item.")
-    return data.take(first)
+    first = np.diff(pairs[order], prepend=-1) > 0
+    return events.at(order[first]), events.at(order[~first])
 
 
 def from_codes(log: pd.DataFrame, ids: tuple[pd.Index, pd.Index], codes: tuple[Array, Array], name: str) -> Dataset:
     """A `Dataset` of the clean `log`, given the ids behind the codes and its columns of user and item `codes`."""
     ratings = log["rating"].to_numpy(dtype=float) if "rating" in log else None
     timestamps = log["timestamp"].to_numpy() if "timestamp" in log else None
-    data = Dataset(*ids, *codes, np.arange(len(log)), ratings, timestamps, name=name)
-    return _merge_repeats(data).ordered() if len(data) else data
+    events = Events(*codes, np.arange(len(log)), ratings, timestamps)
+    empty = Dataset(*ids, **vars(events.at(np.arange(0))), name=name)
+    if not len(events):
+        return empty
+    first, repeats = _part_repeats(events, empty.n_items)
+    if repeats:
+        note(f"{name}: merged {counted(len(repeats), 'repeated row')} into the first of the same user and item.")
+    return empty.with_rows(first.in_order(empty.lottery(0, first)), repeats)
 
 
 def assemble(

@@ -7,7 +7,7 @@ __all__ = ['Gathered', 'name_sources', 'gather']
 
 # %% ../../nbs/02_data/11_gather.ipynb #5f74e1fc
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -19,6 +19,7 @@ from ..core.ids import encode
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
+from ..core.requests import requests_of
 from .assemble import from_codes, with_items
 from .columns import ColumnSpec
 from .files import Source, Table, is_file, short_name
@@ -40,13 +41,13 @@ class Gathered:
     """The inputs of one job, on one set of codes."""
 
     lists: dict[str, Lists]
-    train: Dataset  # Carries the features, titles and catalogue, even if it has no rows
+    train: Dataset  # Carries the features, titles and catalogue, even without rows. `Requests` if the lists have times.
     test: Dataset  # Has no rows if none were given
 
     @property
     def has(self) -> frozenset[str]:
         """Which of a metric's or re-ranker's `needs` these inputs meet."""
-        train, features = len(self.train) > 0, self.train.features is not None
+        train, features = len(self.train.population) > 0, self.train.features is not None
         met = {"test": len(self.test), "train": train, "features": features, "distance": features or train}
         return frozenset(need for need, there in {**met, "catalogue": self.train.catalogue.any()}.items() if there)
 
@@ -119,6 +120,45 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
         note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
 
 # %% ../../nbs/02_data/11_gather.ipynb #be548720
+def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
+    return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
+
+
+def _are_requests(frames: Sequence[pd.DataFrame], users: Sequence[Array]) -> bool:
+    """Do the times of the lists tell requests apart? The last of `frames` is the test, and the others are lists."""
+    *lists, test = frames
+    timed = [_moments(frame, own) for frame, own in zip(lists, users, strict=False) if "timestamp" in frame]
+    if not timed:
+        return False
+    asked = pd.concat(timed).drop_duplicates()
+    several = any(each.drop_duplicates()["user"].duplicated().any() for each in timed)
+    matched = not len(test) or ("timestamp" in test and len(asked.merge(_moments(test, users[-1]))) > 0)
+    if len(timed) == len(lists) and matched and (several or len(test) or len(lists) == 1):
+        note(f"The lists have timestamps, so they are {counted(len(asked), 'request')}: one for each user and time.")
+        return True
+    if several:
+        lacking = (
+            "no held-out row has the user and the timestamp of a list"
+            if len(timed) == len(lists)
+            else "others have none"
+        )
+        remedy = (
+            "Give every table the times of the requests, or leave them unread with `columns` (--columns) timestamp=."
+        )
+        raise InputError(f"Some users have lists at several timestamps, but {lacking}. {remedy}")
+    note("Each user has one list, so the lists' timestamps are taken for when they were made, and are not used.")
+    return False
+
+
+def _as_requests(train: Dataset, frames: Sequence[pd.DataFrame], users: Sequence[Array]) -> tuple[Dataset, list[Array]]:
+    """One request for each user and time in `frames`, with its history from `train`; and each row's request."""
+    rows = pd.concat([_moments(frame, own) for frame, own in zip(frames, users, strict=True)])
+    grouped = rows.groupby(["user", "time"])
+    distinct = grouped.size().index.to_frame()
+    asked = requests_of(train, distinct["user"].to_numpy(), distinct["time"].to_numpy())
+    return asked, np.split(grouped.ngroup().to_numpy(np.int32), np.cumsum([len(frame) for frame in frames])[:-1])
+
+
 def name_sources(sources: Source, default: str) -> dict[str, Source]:
     """One source, a list of them or a mapping, as a mapping. A file is named by its stem, if no other has it."""
     if isinstance(sources, Mapping):
@@ -159,7 +199,7 @@ def gather(
     for name, key in zip(lists, sources, strict=True):
         if not isinstance(tables[key], Table):
             raise InputError(f"{name} is a {type(tables[key]).__name__}, not lists. Pass a table of lists.")
-        rows = read_ranked(tables.pop(key), chosen)
+        rows = read_ranked(tables.pop(key), chosen, dates)
         if "system" in rows and rows["system"].nunique() > 1:
             for system, part in rows.groupby(rows["system"].astype("str"), sort=False):
                 ranked[system if len(lists) == 1 else f"{name}/{system}"] = part
@@ -180,10 +220,15 @@ def gather(
     listed = pd.Series([]) if catalogue is None else catalogue.ids
     item_ids, codes = encode(*(frame["item_id"] for frame in frames), listed)
     ids, coded = (user_ids, item_ids), list(zip(users, codes[:-1], strict=True))
-    known, held = (from_codes(log, ids, pair, name) for log, pair, name in zip(logs, coded[-2:], names, strict=True))
-    made = {name: to_lists(ranked[name], ids, pair, name, depth) for name, pair in zip(ranked, coded, strict=False)}
+    known = from_codes(logs[0], ids, coded[-2], names[0])
     if catalogue is not None:
         known = with_items(known, catalogue, codes[-1])
+    asking = [*ranked.values(), logs[1]], [*users[:-2], users[-1]]
+    if _are_requests(*asking):
+        known, users = _as_requests(known, *asking)
+        ids, coded = (known.user_ids, item_ids), list(zip(users, [*codes[:-3], codes[-2]], strict=True))
+    held = from_codes(logs[1], ids, coded[-1], names[1])
+    made = {name: to_lists(ranked[name], ids, pair, name, depth) for name, pair in zip(ranked, coded, strict=False)}
     for name, one in made.items():
         _check(name, one, known, held)
     if leaked := _held(known, held.users, held.items):

@@ -14,9 +14,10 @@ import pandas as pd
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
+from .columns import plain
 from .files import Table
 from .tables import find_columns, note_columns
-from .values import read_ids, read_numbers
+from .values import read_ids, read_numbers, read_times
 
 # %% ../../nbs/02_data/10_ranked.ipynb #18df3672
 def _is_unclear(frame: pd.DataFrame) -> bool:
@@ -27,12 +28,15 @@ def _is_unclear(frame: pd.DataFrame) -> bool:
     return len(steps) > 0 and bool((steps == 1).all())
 
 
-def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
-    """A clean `user_id, item_id[, score][, rank][, system]`."""
+def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = None) -> pd.DataFrame:
+    """A clean `user_id, item_id[, score][, rank][, system][, timestamp]`."""
     if not table.headed and not chosen.keys() & {"score", "rank"} and _is_unclear(table.frame):
         remedy = "Add a header, or number the columns with `columns` (--columns), as in user=1,item=2,rank=3."
         raise InputError(f"{table.name} has no header, and does not look like user_id, item_id, score, rank. {remedy}")
     cells = find_columns(table, ["user_id", "item_id", "score", "rank", "system"][: 4 + table.headed], chosen)
+    # Only under this very name, or one that was chosen: a `date` beside an item is more often the item's own.
+    if table.headed and (chosen.get("timestamp") or "timestamp" in map(plain, table.frame.columns)):
+        cells |= find_columns(table, ["timestamp"], chosen)
     if not cells.keys() & {"score", "rank"}:
         remedy = "Add one, or name it with `columns` (--columns), as in score=NAME."
         raise InputError(f"{table.name} has neither scores nor ranks, so its lists have no order. {remedy}")
@@ -45,6 +49,9 @@ def read_ranked(table: Table, chosen: Mapping[str, str]) -> pd.DataFrame:
 
         if role in {"score", "rank"}:
             clean[role] = read_numbers(column, table, place, "Correct it, or remove the row.")
+            continue
+        if role == "timestamp":
+            clean[role] = read_times(column, table, place, dates)
             continue
         clean[role] = ids = read_ids(column, table)
         if ids.hasnans:

@@ -27,7 +27,9 @@ def read(
     if isinstance(source, Dataset):
         if items is None:
             return source
-        return replace(read(source.to_frame().iloc[source.rows.argsort()], items, columns=columns), name=source.name)
+        return replace(
+            read(source.events.iloc[source.every_row.rows.argsort()], items, columns=columns), name=source.name
+        )
     with collect_notes() as notes:
         tables, chosen = open_tables({"data": source, "items": items}, columns)
         log = read_log(tables.pop("data"), chosen, dates)

@@ -32,6 +32,7 @@ class Split:
 
 def split_by_role(data: Dataset, roles: Array, protocol: str) -> Split:
     """Make a `Split` from one of `TRAIN`, `VALIDATION` and `TEST` for each interaction."""
+    data = replace(data, repeats=None)  # A repeat in train could be later than the test.
     train, validation, test = (data.take(roles == role) for role in [TRAIN, VALIDATION, TEST])
     return Split(train, validation, test, data.take(roles != TEST), protocol)
 

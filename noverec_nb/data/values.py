@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ..core.dataset import Dataset
+from ..core.events import in_seconds, ticks_per_second
 from ..core.kernels import Array
 from ..core.messages import InputError, check_choice
 from .files import Table
@@ -184,6 +185,6 @@ def parse_time(
     moment = _parse_dates(text.where(~text.str.match(_DAY_AND_MONTH), ""), str, None)
     if moment.isna().any():
         raise InputError(f"Cannot read {time!r} as a time. Write it year first, like 2015-06-30, or as a timestamp.")
-    # Since 1973, a time in seconds, milli-, micro- or nanoseconds has had 9 to 11, 12 to 14, ... digits.
-    scale = 1000 ** int(np.searchsorted([1e11, 1e14, 1e17], np.median(data.timestamps)))
-    return _seconds(moment).tolist()[0] * scale  # type: ignore[no-any-return]
+    if ticks_per_second(data.timestamps) is None and in_seconds(data.timestamps) is not None:
+        return int(moment[0].strftime("%Y%m%d"))  # The log has dates such as 20150630.
+    return _seconds(moment).tolist()[0] * (ticks_per_second(data.timestamps) or 1)  # type: ignore[no-any-return]

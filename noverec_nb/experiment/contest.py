@@ -16,12 +16,17 @@ from ..core.dataset import Dataset
 from ..core.interfaces import Metric, Reranker, average
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..data.folds import Fold, FromSplit
 from ..data.splits import split_random
-from .statistics import Measurements, interval, means, measure
+from .statistics import Measurements, interval, means
+from .values import measure_fold
 from ..metrics.accuracy import NDCG
 from ..metrics.catalogue import Coverage
 from ..metrics.diversity import ILD
 from ..metrics.novelty import NoveltyPop
+from ..pipeline.combiners import Blend
+from ..pipeline.pipeline import Pipeline
+from ..pipeline.sources import Block, Candidates, Parts
 from ..rerank.mmr import MMR
 from ..rerank.names import get_reranker
 from ..scorers.names import get_scorer
@@ -41,18 +46,29 @@ class Contest:
     def of(cls, data: Dataset, part: str = "validation", model: str = "itemknn", seed: int = 0) -> Self:
         """The model's 100 candidates for each user. For "test" it is fitted on train and validation together."""
         check_choice("part", part, ["validation", "test"])
-        split = split_random(data, 0.2, seed=seed)
-        train, heldout = (split.known, split.test) if part == "test" else (split.train, split.validation)
-        return cls(recommend(get_scorer(model).fit(train), train, k=100), train, heldout)
+        (fold,) = FromSplit(split_random(data, 0.2, seed=seed)).folds(part)
+        candidates = recommend(get_scorer(model).fit(fold.train), fold.train, k=100)
+        return cls(candidates, fold.train, fold.targets)
+
+    @property
+    def fold(self) -> Fold:
+        """Every user with candidates asks for a list."""
+        return Fold(self.train, self.candidates.users, self.heldout, self.train, candidates=self.candidates)
 
     def lists(self, method: str | Reranker | None) -> Lists:
         """The re-ranked lists; for None, the top of the candidates."""
         k = max(metric.k for metric in self.metrics)
-        return self.candidates.top(k) if method is None else get_reranker(method)(self.candidates, self.train, k)
+        pipeline = Pipeline(Candidates(scale=False), Blend({"score": 1.0}), k=k)
+        if method is not None:
+            parts = Parts(rerankers={"method": get_reranker(method).fitted(self.train)})
+            pipeline = replace(pipeline, method="method", diversity=None, parts=parts)
+        # In one block, since a re-ranker may need all the users, or have a `diversity` for each.
+        pool = pipeline.source.pool(Block(pipeline.parts, self.train, self.candidates.users, self.candidates))
+        return pipeline.rank(pool, pipeline.combiner.relevance(pool), self.train).lists
 
     def measure(self, method: str | Reranker | None) -> Measurements:
         """Every metric of one method's lists."""
-        return measure(self.lists(method), self.metrics, self.train, self.heldout)
+        return measure_fold(self.lists(method), self.metrics, self.fold)
 
     def table(self, methods: Mapping[str, str | Reranker]) -> pd.DataFrame:
         """Mean metrics, after no re-ranking and mean MMR. `low` and `high` bound the change in accuracy, at 95%."""
@@ -66,9 +82,9 @@ class Contest:
 
     def reach(self, method: str | Reranker, ild: float, halvings: int = 7) -> Reranker:
         """`method` at the least `diversity` found by bisection to give a mean ILD of `ild`; at 1 if none does."""
-        reranker, low, high = get_reranker(method), 0.0, 1.0
+        reranker, low, high = get_reranker(method).fitted(self.train), 0.0, 1.0
         for _ in range(halvings):
             middle = (low + high) / 2
-            lists = self.lists(replace(reranker, diversity=middle))
+            lists = self.lists(reranker.at(middle))
             low, high = (low, middle) if average(ILD(self.metrics[0].k)(lists, self.train)) >= ild else (middle, high)
         return replace(reranker, diversity=high)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #a60d6e33
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #379e12e8
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,13 +14,16 @@ import pandas as pd
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.messages import InputError, check_choice, check_count, check_share, collect_notes, counted, note
+from ..core.requests import Requests
 from ..data.columns import ColumnSpec
 from ..data.files import Source
+from ..data.folds import people
 from ..data.gather import Gathered, gather, name_sources
-from .statistics import Measurements, compare, means, measure
+from .statistics import Measurements, compare, means, measure, with_jackknife
+from .values import by_user, numbered
 from ..metrics.names import DEFAULT_METRICS, get_metrics
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #b9688fd2
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #5d7aee71
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
@@ -33,10 +36,11 @@ class Evaluation(pd.DataFrame):  # type: ignore[misc]
 
 def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Measurements, users: Array) -> None:
     listed, judged = np.isin(users, inputs.lists[name].users), inputs.test.activity[users] > 0
+    who = "request" if isinstance(inputs.train, Requests) else "user"
     if missing := np.count_nonzero(judged & ~listed):
-        note(f"{name}: {counted(missing, 'user')} without a list scored 0 in accuracy.")
+        note(f"{name}: {counted(missing, who)} without a list scored 0 in accuracy.")
     if len(inputs.test) and (extra := np.count_nonzero(listed & ~judged)):
-        note(f"{name}: {counted(extra, 'user')} without held-out items left out of accuracy.")
+        note(f"{name}: {counted(extra, who)} without held-out items left out of accuracy.")
     for metric in metrics:
         due, undefined = judged if "test" in metric.needs else listed, np.isnan(values[metric.label])
         reason = "no relevant item" if metric.needs == {"test"} else "too few items that can be measured"
@@ -44,7 +48,7 @@ def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Meas
         if undefined.all():
             note(f"{name}: {metric.label} is undefined: the top {metric.k} of the lists have {reason}.")
         elif undefined.ndim and (count := np.count_nonzero(undefined & due)):
-            note(f"{name}: {counted(count, 'user')} with {reason} left out of {metric.label}.")
+            note(f"{name}: {counted(count, who)} with {reason} left out of {metric.label}.")
 
 
 def evaluate(
@@ -78,13 +82,18 @@ def evaluate(
         for lists in inputs.lists.values():
             present[lists.users] = True
         users, measured = np.flatnonzero(present), {}
+        owners = people(inputs.train)[users]
         for name, lists in inputs.lists.items():
-            measured[name] = measure(lists.of_users(users), wanted, inputs.train, inputs.test)
-            _note_users(name, inputs, wanted, measured[name], users)
+            everyones = lists.of_users(users)
+            values = measure(everyones, wanted, inputs.train, inputs.test)
+            _note_users(name, inputs, wanted, values, users)
+            if len(inputs.lists) > 1:
+                values = with_jackknife(values, everyones, wanted, inputs.train)
+            measured[name] = by_user(values, numbered(owners)) if isinstance(inputs.train, Requests) else values
 
     table = Evaluation([means(values) for values in measured.values()], pd.Index(measured.keys(), name="system"))
     table.comparisons = compare(measured, [(name, reference) for name in measured if name != reference], budget)
-    ids = inputs.train.user_ids[users].infer_objects()
+    ids = inputs.train.population.user_ids[owners[np.diff(owners, prepend=-1) > 0]].infer_objects()
     parts = [
         pd.DataFrame({"system": name, "user_id": ids} | {label: v for label, v in values.items() if np.ndim(v)})
         for name, values in measured.items()

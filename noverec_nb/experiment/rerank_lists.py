@@ -13,14 +13,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.dataset import Dataset
 from ..core.ids import find
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
-from ..core.lists import Lists
+from ..core.lists import Lists, top_k
 from ..core.messages import InputError, check_count, counted, note
+from ..core.requests import table_of
 from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.gather import gather, name_sources
+from ..pipeline.combiners import Blend
+from ..pipeline.sources import Block, Parts, Pool
 from ..rerank.names import get_reranker
 from ..rerank.shared import unit_scores
 
@@ -51,7 +55,7 @@ def rerank(
     """Choose and order `k` of each user's candidates. `diversity` is by default the method's own, 0.3."""
     check_count("k", k)
     reranker = get_reranker(method)
-    known = [option.name for option in fields(reranker)]
+    known = [option.name for option in fields(reranker) if option.init]
     if unknown := [option for option in options if option not in known]:
         raise InputError(f"{type(reranker).__name__} has no option `{unknown[0]}`. It has: {', '.join(known)}.")
     reranker = replace(reranker, **options)
@@ -62,13 +66,13 @@ def rerank(
     inputs = gather(name_sources(candidates, "candidates"), train=train, items=items, columns=columns, dates=dates)
     if len(inputs.lists) > 1:
         raise InputError(f"The candidates are of several systems: {', '.join(inputs.lists)}. Pass those of one.")
-    inputs.require(getattr(reranker, "needs", {"distance"} & {*known}), type(reranker).__name__)
+    inputs.require(reranker.needs, type(reranker).__name__)
     ((name, lists),) = inputs.lists.items()
     if isinstance(diversity, Mapping | pd.Series):
         reranker = get_reranker(reranker, _for_each_user(diversity, lists))
     if short := np.count_nonzero(lists.lengths < k):
         note(f"{name}: {counted(short, 'short list')}, with fewer than {k} candidates.")
-    return reranker(lists, inputs.train, k).to_frame().infer_objects()
+    return table_of(reranker(lists, inputs.train, k), inputs.train).infer_objects()
 
 # %% ../../nbs/07_experiment/03_rerank_lists.ipynb #56cbfd02
 def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[str]) -> Array:
@@ -80,28 +84,41 @@ def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[s
     return np.asarray(values / values.sum())
 
 
+def _pooled(systems: Mapping[str, Lists], asked: Dataset) -> Pool:
+    """Every item that any system lists for a user, best rank first, with each system's scaled score."""
+    parts = []
+    for source, lists in enumerate(systems.values()):
+        row, place = np.nonzero(lists.items >= 0)
+        part = {"user": lists.users[row], "place": place, "item": lists.items[row, place], "source": source}
+        parts.append(pd.DataFrame({**part, "value": unit_scores(lists)[row, place]}))
+    rows = pd.concat(parts).sort_values(["user", "place", "item"])
+    pair = rows.groupby(["user", "item"], sort=False).ngroup().to_numpy()
+    users, row = np.unique(rows["user"], return_inverse=True)
+    column = pair - pair[np.searchsorted(row, row)]  # Counted from the user's first item
+    items, values = (
+        np.full((len(users), column.max() + 1), -1, np.int32),
+        np.zeros((len(users), len(systems), column.max() + 1)),
+    )
+    items[row, column], values[row, rows["source"], column] = rows["item"], rows["value"]
+    lists = Lists(users, items, values[:, 0], asked.user_ids, asked.item_ids)
+    return Block(Parts(), asked, users).pool(lists, dict(zip(systems, values.swapaxes(0, 1), strict=True)))
+
+
 def blend(
     recs: Sequence[Source] | Mapping[str, Source],  # Several systems' lists
     weights: Sequence[float] | Mapping[str, float] | None = None,  # In the same order, or by name; by default equal
     *,
     k: int | None = None,  # By default every item of every source is kept
     columns: ColumnSpec = None,  # As for `read`
+    dates: str | None = None,  # As for `read`
 ) -> pd.DataFrame:  # `user_id, item_id, score, rank`, with scores from 0 to 1
     """Merge several systems' lists into one for each user."""
     if k is not None:
         check_count("k", k)
-    inputs, parts = gather(name_sources(recs, "recs"), columns=columns), []
-    for lists, share in zip(inputs.lists.values(), _shares(weights, list(inputs.lists)), strict=True):
-        scaled = unit_scores(lists)
-        row, place = np.nonzero(lists.items >= 0)
-        part = {"user": lists.users[row], "item": lists.items[row, place], "score": share * scaled[row, place]}
-        parts.append(pd.DataFrame({**part, "place": place}))
-    rows = pd.concat(parts).groupby(["user", "item"], as_index=False).agg({"score": "sum", "place": "min"})
+    inputs = gather(name_sources(recs, "recs"), columns=columns, dates=dates)
+    shares = dict(zip(inputs.lists, _shares(weights, list(inputs.lists)), strict=True))
+    pool = _pooled(inputs.lists, inputs.train)
     # Rounding lets sums that are equal on paper tie.
-    rows = rows.round({"score": 12}).sort_values(
-        ["user", "score", "place", "item"], ascending=[True, False, True, True]
-    )
-    rows["rank"] = rows.groupby("user").cumcount() + 1
-    rows = rows[rows["rank"] <= (k or np.inf)].reset_index(drop=True)
-    ids = {"user_id": inputs.train.user_ids[rows["user"]], "item_id": inputs.train.item_ids[rows["item"]]}
-    return pd.DataFrame({**ids, "score": rows["score"], "rank": rows["rank"]})
+    places, scores = top_k(Blend(shares).relevance(pool).round(12), k or pool.values.shape[2])
+    items = np.where(places >= 0, np.take_along_axis(pool.lists.items, places, axis=1), -1)
+    return table_of(replace(pool.lists, items=items, scores=scores), inputs.train)

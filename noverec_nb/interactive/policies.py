@@ -16,6 +16,7 @@ import numpy as np
 from scipy import sparse
 
 from ..core.dataset import Dataset
+from ..core.events import Events
 from ..core.interfaces import Reranker, Scorer
 from ..core.kernels import Array
 from ..core.lists import Lists, stack, top_k
@@ -130,20 +131,14 @@ def with_clicks(data: Dataset, shown: Lists, clicks: Array) -> Dataset:
     users, items = shown.users[row].astype(np.int64), shown.items[row, rank]
     new = ~np.isin(users * data.n_items + items, data.users.astype(np.int64) * data.n_items + data.items)
     n = np.count_nonzero(new)
-    grown = replace(
-        data,
-        users=np.append(data.users, users[new].astype(np.int32)),
-        items=np.append(data.items, items[new]),
-        rows=np.append(data.rows, data.rows.max(initial=-1) + 1 + np.arange(n)),
-        ratings=None if data.ratings is None else np.append(data.ratings, np.full(n, data.ratings.max(initial=1))),
-        timestamps=(
-            None
-            if data.timestamps is None
-            else np.append(data.timestamps, np.full(n, data.timestamps.max(initial=0) + 1))
-        ),
-        listed=data.catalogue,
+    clicked = Events(
+        users=users[new].astype(np.int32),
+        items=items[new],
+        rows=data.rows.max(initial=-1) + 1 + np.arange(n),
+        ratings=None if data.ratings is None else np.full(n, data.ratings.max(initial=1)),
+        timestamps=None if data.timestamps is None else np.full(n, data.timestamps.max(initial=0) + 1),
     )
-    return grown.take(np.argsort(grown.users, kind="stable"))
+    return replace(data.with_rows(data.interactions.joined(clicked).in_order(), data.repeats), listed=data.catalogue)
 
 
 @dataclass(eq=False)

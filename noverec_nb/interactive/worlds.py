@@ -115,6 +115,7 @@ def compact(data: Dataset) -> Dataset:
         features=None if data.features is None else data.features[kept],
         titles=None if data.titles is None else data.titles[kept],
         listed=None if data.listed is None else data.listed[kept],
+        repeats=None,
     )
 
 

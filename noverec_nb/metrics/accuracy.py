@@ -13,7 +13,7 @@ from numbers import Real
 
 import numpy as np
 
-from ..core.dataset import Dataset
+from ..core.dataset import Dataset, runs_of
 from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
@@ -38,8 +38,7 @@ def locate(lists: Lists, data: Dataset) -> Array:
 
 def positions(data: Dataset, users: Array) -> Array:
     """Which interaction of `data` each entry of `data.histories(users)` is."""
-    lengths = data.activity[users]
-    return np.asarray(np.repeat(data.starts[users + 1] - np.cumsum(lengths), lengths) + np.arange(lengths.sum()))
+    return runs_of(data.starts[users], data.activity[users])
 
 
 def check_rating(name: str, value: object) -> None:

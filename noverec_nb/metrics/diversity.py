@@ -15,7 +15,7 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import check_choice
-from ..core.similarity import Space, item_space, similarities
+from ..core.similarity import Space, similarities
 from .accuracy import positions
 from .novelty import ExpectedNovelty, expectation, liking
 
@@ -53,10 +53,10 @@ def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Arra
             out[row, place] /= weights[place]  # 0 / 0 is NaN.
 
 
-def list_distance(lists: Lists, train: Dataset, distance: str, seen: Array, liked: Array) -> Array:
+def list_distance(lists: Lists, space: Space, seen: Array, liked: Array) -> Array:
     """Users by ranks: each item's weighted mean distance to the rest of its list; NaN without a pair."""
     out = np.empty(lists.items.shape)
-    over_rows(_list_distance, len(lists), item_space(train, distance), lists.items, seen, liked, out)
+    over_rows(_list_distance, len(lists), space, lists.items, seen, liked, out)
     return out
 
 
@@ -70,7 +70,7 @@ class EILD(ExpectedNovelty):
 
     def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
         """See `list_distance`."""
-        return list_distance(lists, train, self.distance, self.seen(lists), liked)
+        return list_distance(lists, train.space(self.distance), self.seen(lists), liked)
 
     def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
         """One value per user."""
@@ -89,10 +89,14 @@ class ILD(Metric):
         """Item features, or training interactions in their place."""
         return EILD.reads
 
+    def space(self, train: Dataset) -> Space:
+        """What the distances are measured in."""
+        return train.space(self.distance)
+
     def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
         """One value per user."""
         ones = np.ones((1, lists.items.shape[1]))
-        return expectation(lists, list_distance(lists, train, self.distance, ones[0], ones), ones[0], ones, skip=True)
+        return expectation(lists, list_distance(lists, self.space(train), ones[0], ones), ones[0], ones, skip=True)
 
 
 class ILS(ILD):
@@ -134,7 +138,7 @@ def profile_distance(
     histories, out = train.histories(lists.users), np.empty(lists.items.shape)
     at = positions(train, lists.users)
     profile = histories.starts, histories.items, np.ones(len(at)) if weights is None else weights[at]
-    over_rows(_profile_distance, len(lists), item_space(train, distance), lists.items, *profile, out)
+    over_rows(_profile_distance, len(lists), train.space(distance), lists.items, *profile, out)
     return out
 
 

@@ -8,8 +8,6 @@ __all__ = ['genre_flags', 'genres_in_use', 'spread_flags', 'genre_totals', 'as_h
 
 # %% ../../nbs/04_metrics/04_genres.ipynb #a905060d
 from collections.abc import Callable
-from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from scipy import sparse
@@ -21,18 +19,16 @@ from ..core.messages import InputError, check_choice, check_share
 from .accuracy import ratings_of
 
 # %% ../../nbs/04_metrics/04_genres.ipynb #b03a59d5
-_flags: WeakKeyDictionary[Dataset, sparse.csr_array] = WeakKeyDictionary()
-
-
 def genre_flags(data: Dataset) -> sparse.csr_array:
-    """Items by genres, with 1.0 where the item has the genre. It is built once for each data set; do not change it."""
-    if data not in _flags:
-        if data.features is None or not data.features.count_nonzero():
-            raise InputError(f"The items of {data.name} have no genres. Pass an items table with a `genres` column.")
-        if data.features.data.min() < 0:
-            raise InputError("The item features have negative values, so they are not genres. Pass genres instead.")
-        _flags[data] = sparse.csr_array(data.features > 0, dtype=np.float64).sorted_indices()
-    return _flags[data]
+    """Items by genres, with 1.0 where the item has the genre. Do not change it."""
+    features = data.features
+    if features is None or not features.data.any():
+        raise InputError(f"The items of {data.name} have no genres. Pass an items table with a `genres` column.")
+    if features.has_canonical_format and (features.data == 1).all():
+        return features
+    if features.data.min() < 0:
+        raise InputError("The item features have negative values, so they are not genres. Pass genres instead.")
+    return sparse.csr_array(features > 0, dtype=np.float64).sorted_indices()
 
 
 def genres_in_use(data: Dataset) -> Array:
@@ -89,7 +85,7 @@ def genre_chances(
     counts = genre_totals(histories, flags)
     own = np.where(np.diff(counts.indptr) > 0, alpha, 0.0)
     chances = (sparse.diags_array(own / np.maximum(histories.lengths, 1)) @ counts).toarray()
-    chances += np.outer(1 - own, train.popularity @ flags / max(1, len(train)))
+    chances += np.outer(1 - own, train.popularity @ flags / max(1, len(train.population)))
     return np.asarray(np.minimum(chances, 1, out=chances))  # Rounding could pass 1.
 
 
@@ -120,9 +116,7 @@ def by_blocks(
     size = int(np.clip(1_000_000 // genre_flags(train).shape[1], 1, 8192))
 
     def of_block(rows: slice) -> Array:
-        return function(
-            replace(lists, users=lists.users[rows], items=lists.items[rows], scores=lists.scores[rows]), rows
-        )
+        return function(lists.at(rows), rows)
 
     blocks = [slice(start, start + size) for start in range(0, max(1, len(lists)), size)]
     return np.concatenate(in_parallel(of_block, blocks))

@@ -138,7 +138,7 @@ class ExpectedNovelty(Discounted):
 # %% ../../nbs/04_metrics/02_novelty.ipynb #b5e35a37
 def popularity_complement(lists: Lists, train: Dataset) -> Array:
     """Users by ranks: the share of training users who do not have the item; NaN for padding."""
-    return lists.lookup(1 - train.popularity / max(1, np.count_nonzero(train.activity)))
+    return lists.lookup(1 - train.popularity / max(1, np.count_nonzero(train.population.activity)))
 
 
 def _surprisal(lists: Lists, train: Dataset, total: int) -> Array:
@@ -148,12 +148,12 @@ def _surprisal(lists: Lists, train: Dataset, total: int) -> Array:
 
 def free_discovery(lists: Lists, train: Dataset) -> Array:
     """Users by ranks: minus log2 of the item's share of the training interactions; NaN for padding."""
-    return _surprisal(lists, train, len(train))
+    return _surprisal(lists, train, len(train.population))
 
 
 def inverse_popularity(lists: Lists, train: Dataset) -> Array:
     """Users by ranks: minus log2 of the share of training users who have the item; NaN for padding."""
-    return _surprisal(lists, train, int(np.count_nonzero(train.activity)))
+    return _surprisal(lists, train, int(np.count_nonzero(train.population.activity)))
 
 
 class NoveltyPop(ExpectedNovelty):

@@ -6,8 +6,7 @@
 __all__ = ['CumulativeHitRate', 'ARHR', 'PopularityRank', 'TailSerendipity', 'RaterDiversity', 'UserCoverage']
 
 # %% ../../nbs/04_metrics/11_top_n.ipynb #b260bc6f
-from dataclasses import dataclass, replace
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,8 @@ from ..core.dataset import Dataset
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
-from ..core.messages import check_share
+from ..core.messages import check_choice, check_share
+from ..core.similarity import Space
 from .accuracy import Accuracy, HitRate, check_rating
 from .diversity import ILD
 from .novelty import ExpectedNovelty
@@ -69,9 +69,6 @@ class TailSerendipity(ExpectedNovelty):
         return lists.lookup(train.popularity < pd.Series(train.popularity[train.catalogue]).quantile(self.quantile))
 
 
-_featureless: WeakKeyDictionary[Dataset, Dataset] = WeakKeyDictionary()  # So that each is compared only once
-
-
 @dataclass(frozen=True)
 class RaterDiversity(ILD):
     """Mean distance within a list, from 0 (the same users) to 1 (no user in common); NaN without a pair."""
@@ -84,9 +81,10 @@ class RaterDiversity(ILD):
         """Training interactions."""
         return frozenset({"train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
-        """One value per user. Without features, ILD compares items by their users."""
-        return super().measure(lists, _featureless.setdefault(train, replace(train, features=None)), test)
+    def space(self, train: Dataset) -> Space:
+        """The items by their users, whatever features they have."""
+        check_choice("distance", self.distance, ["cosine", "jaccard"])
+        return train.user_space._replace(jaccard=self.distance == "jaccard")
 
 
 @dataclass(frozen=True)

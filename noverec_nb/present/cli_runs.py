@@ -30,7 +30,9 @@ Goals = Annotated[
 ]
 Methods = Annotated[
     str | None,
-    typer.Option("--method", metavar="NAME,...", help="The re-rankers to try.  [default: mmr:aggregate=mean]"),
+    typer.Option(
+        "--method", metavar="NAME,...", help="The re-rankers to try. By default MMR, and any that suit the goals."
+    ),
 ]
 Scheduler = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Spread the work over this Dask scheduler.")]
 
@@ -61,11 +63,18 @@ def run(
     metrics: Annotated[str | None, typer.Option(metavar="NAME,...", help="More metrics to report.")] = None,
     preset: Annotated[str | None, typer.Option(metavar="paper", help="Use the protocol of Rizal et al.")] = None,
     split: Annotated[
-        str | None, typer.Option(metavar="last|time|random", help="By default last, or random without timestamps.")
+        str | None,
+        typer.Option(metavar="replay|last|time|random", help="By default a replay, or random without timestamps."),
     ] = None,
-    held: Annotated[int, typer.Option(metavar="N", help="Interactions of each user in test, and in validation.")] = 1,
+    requests: Annotated[
+        int | None, typer.Option(metavar="N", help="The most requests in a window of the replay.  [default: 5000]")
+    ] = None,
     cut: Annotated[
-        str | None, typer.Option(metavar="TIME", help="With --split time: when the test period starts.")
+        str | None, typer.Option(metavar="TIME", help="In a replay, or with --split time: when the test starts.")
+    ] = None,
+    held: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Hold out each user's last N rows; with --split random, N or a share of them."),
     ] = None,
     ties: Annotated[
         str | None, typer.Option(metavar="hash|file", help="What orders equal times; by default hash.")
@@ -83,7 +92,17 @@ def run(
     from noverec_nb.present.result import run
 
     search = _given(k=k, seed=seed, budget=budget, goals=goals, methods=methods, signals=signals, metrics=metrics)
-    protocol = _given(preset=preset, split=split, held=held, cut=cut, ties=ties, min_user=min_user, min_item=min_item)
+    rows = int(held) if held is not None and held.is_integer() else held
+    protocol = _given(
+        preset=preset,
+        split=split,
+        requests=requests,
+        held=rows,
+        cut=cut,
+        ties=ties,
+        min_user=min_user,
+        min_item=min_item,
+    )
     with command():
         check_destination(out)
         result = run(load(data, items, columns=columns, dates=dates), client=scheduler, **search, **protocol)
@@ -106,7 +125,12 @@ def recommend(
         list[str] | None, typer.Option(metavar="ID", help="An item of a new user; repeat for more, oldest first.")
     ] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add each signal's share and the reasons.")] = False,
-    system: Annotated[str, typer.Option(help="Which of the run's systems.")] = "discovery",
+    system: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A system or a rung, as in rung-3. By default the chosen one.")
+    ] = None,
+    visit: Annotated[
+        str | None, typer.Option(metavar="new|same", help="By default a new visit for users, the same for a history.")
+    ] = None,
     k: Annotated[int | None, typer.Option("--k", "-k", help="The length of a list. By default the run's.")] = None,
     out: Out = None,
 ) -> None:
@@ -118,7 +142,8 @@ def recommend(
     with command():
         check_output(out, [folder / f"{name}.csv" for name in TABLES])
         recommender = Result.load(folder).recommender(system)
-        write_table(recommender.recommend(user or None, history=history or None, k=k, explain=explain), out)
+        lists = recommender.recommend(user or None, history=history or None, visit=visit, k=k, explain=explain)
+        write_table(lists, out)
 
 
 def tune(
@@ -139,8 +164,8 @@ def tune(
 ) -> None:
     """Find the most discovery that a model's candidates give within an accuracy budget."""
     from noverec_nb.experiment.record import plain
-    from noverec_nb.experiment.tune import tune
     from noverec_nb.present.files import check_output, write_table
+    from noverec_nb.present.result import tune
 
     options = _given(budget=budget, k=k, goals=goals, methods=methods, seed=seed, columns=columns, dates=dates)
     with command():
@@ -160,6 +185,6 @@ def tune(
     _say(tuning.summary)
     _say("Chosen: " + ", ".join(f"{name} {value}" for name, value in tuning.chosen.items()))
     print_table(
-        tuning.comparisons.drop(columns=["system", "reference", "users_needed"]),
+        tuning.comparisons.drop(columns=["system", "reference"]),
         "Tuned minus the candidates' own top k",
     )

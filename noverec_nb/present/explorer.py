@@ -14,15 +14,19 @@ import numpy as np
 import pandas as pd
 
 from ..core.messages import InputError
-from ..experiment.pool import Ranker, System
-from ..experiment.recommender import Recommender
+from ..data.folds import FromSplit, Protocol
+from ..data.replay import PER_WINDOW, Replay
+from ..data.splits import TEST, TRAIN, VALIDATION, split_by_role
+from ..data.values import parse_time
 from ..experiment.record import Record
-from ..experiment.serving import Server, sample_users
-from ..experiment.statistics import means, measure
+from ..experiment.statistics import means
+from ..experiment.validation import validations
 from ..metrics.names import get_metrics
+from ..pipeline.chances import Chances
+from ..pipeline.pipeline import Pipeline
+from ..pipeline.sources import stack_pools
 from .theme import COLOURS
 from ..rerank.shared import item_names
-from ..scorers.hybrid import fit_all
 
 # %% ../../nbs/09_present/04_explorer.ipynb #da5d97c2
 def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float], x: str, y: str, floor: float) -> str:
@@ -47,67 +51,90 @@ def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float]
     )
 
 
-class Explorer:
-    """Sliders over one system of a run. `widget` is what JupyterLab shows."""
+def _protocol(run: Record) -> Protocol:
+    """The protocol of a run, from what it saved."""
+    data, options = run.data, run.info["options"]
+    if run.info["data"]["split"] == "replay":
+        cut = None if options["cut"] is None else parse_time(options["cut"], data)
+        return Replay(data, cut, options["requests"] or PER_WINDOW, options["seed"])
+    splits = data.to_frame()[["user_id", "item_id"]].merge(run.heldout, how="left")["split"]
+    roles = np.select([splits == "validation", splits == "test"], [VALIDATION, TEST], TRAIN)
+    return FromSplit(split_by_role(data, roles, ""), options["seed"])
 
-    def __init__(self, run: Record, recommender: Recommender) -> None:
+
+class Explorer:
+    """Sliders over one pipeline of a run. `widget` is what JupyterLab shows."""
+
+    def __init__(self, run: Record, pipeline: Pipeline) -> None:
         try:
             import ipywidgets as widgets
         except ImportError:
             raise InputError("The explorer needs ipywidgets. Install noverec_nb with its `widgets` extra.") from None
-        self.run, self.system, data = run, recommender.system, run.data
-        rows = data.to_frame()[["user_id", "item_id"]].merge(run.heldout, how="left")["split"]
-        train, self.validation = data.take(rows.isna().to_numpy()), data.take((rows == "validation").to_numpy())
-        server = Server(fit_all(recommender.signals, train), Ranker(train, recommender.k, recommender.methods))
-        users = sample_users(self.validation, recommender.seed)
-        self.pool, self.sample = (
-            server.pools([self.system.anchor], some)[0] for some in [users, sample_users(train, recommender.seed)]
-        )
-        self.ranker, self.names = server.ranker, item_names(data)
-        self.metrics = get_metrics([f"NDCG@{recommender.k}", *run.info["options"]["goals"]])
+        self.run, self.pipeline, self.names = run, pipeline, item_names(run.data)
+        protocol, metrics = _protocol(run), get_metrics([f"NDCG@{pipeline.k}", *run.info["options"]["goals"]])
+        parts = replace(pipeline.parts, fallback="popularity").follow(protocol.log)
+        (validation,) = validations(protocol, parts, [pipeline.source], metrics).values()
+        self.validation = validation.knowing(pipeline.combiner)
 
-        def slider(name: str, value: float, most: float = 1) -> Any:
-            style = {"description_width": "9em"}
-            return widgets.FloatSlider(
-                value, max=max(most, value), step=0.01, description=name, style=style, layout={"width": "25em"}
-            )
+        def slider(name: str, value: float, most: float) -> Any:
+            look = {"style": {"description_width": "9em"}, "layout": {"width": "25em"}}
+            return widgets.FloatSlider(value, max=max(most, 2 * value), step=0.01, description=name, **look)
 
-        self.weights = {name: slider(name, self.system.weights.get(name, 0)) for name in self.system.anchor}
+        weights, settings = pipeline.combiner.weights, pipeline.settings()
+        # A lone signal's weight, and `diversity` without a re-ranker, would do nothing.
+        most = 2 if isinstance(pipeline.combiner, Chances) else 1
+        self.weights = {name: slider(name, weight, most) for name, weight in weights.items() if len(weights) > 1}
         self.knobs = {
-            "novelty": slider("novelty bonus", self.system.novelty),
-            "correction": slider("correction", self.system.correction, 0.5),
-            "diversity": slider("diversity", self.system.diversity),
+            "novelty": slider("novelty bonus", settings["novelty"], 2),
+            "rarity": slider("rarity bonus", settings["rarity"], 0.5),
+            "correction": slider("correction", settings["correction"], 0.5),
         }
-        self.user = widgets.Dropdown(
-            options=[(str(data.user_ids[user]), row) for row, user in enumerate(users)], description="User"
-        )
+        if pipeline.method is not None:
+            self.knobs["diversity"] = slider("diversity", settings["diversity"], 1)
+            self.knobs["diversity"].max = 1
+        fold = self.validation.folds[-1]
+        ids = fold.asked.user_ids[fold.users]
+        choices = [(str(ids[row]), row) for row in np.flatnonzero(~ids.duplicated(keep="last"))]
+        self.user = widgets.Dropdown(options=choices, description="User")
         self.numbers, self.listing = widgets.HTML(), widgets.HTML()
         for control in [*self.weights.values(), *self.knobs.values(), self.user]:
             control.observe(self.update, "value")
-        controls = widgets.VBox([*self.weights.values(), *self.knobs.values()])
+        controls = widgets.VBox([*self.knobs.values(), *self.weights.values()])
         beside = widgets.HBox([controls, widgets.VBox([self.user, self.listing])], layout={"flex_flow": "row wrap"})
         self.widget = widgets.VBox([beside, self.numbers])
         self.update()
 
-    def current(self) -> System:
-        """The system that the sliders describe."""
-        total = sum(slider.value for slider in self.weights.values()) or 1
-        weights = {name: slider.value / total for name, slider in self.weights.items()}
-        return replace(self.system, weights=weights, **{name: slider.value for name, slider in self.knobs.items()})
+    def current(self) -> Pipeline:
+        """The pipeline that the sliders describe, with the run's exposure."""
+        pipeline, knobs = self.pipeline, {name: slider.value for name, slider in self.knobs.items()}
+        if self.weights:
+            combiner = pipeline.combiner.reweighted({name: slider.value for name, slider in self.weights.items()})
+            pipeline = replace(pipeline, combiner=combiner)
+        diversity = knobs.pop("diversity", 0.0)
+        return replace(pipeline, correction=replace(pipeline.correction, **knobs), diversity=diversity)
 
     def update(self, change: Any = None) -> None:
         """Run one trial and show it."""
-        system, ranker = self.current(), replace(self.ranker, exposures={})
-        ranker.learn_exposure(self.sample, system.weights)
-        lists = ranker.lists(self.pool, system)
-        self.values = means(measure(lists, self.metrics, ranker.data, self.validation))
-        items = lists.items[self.user.value]
+        pipeline = self.current()
+        validation = self.validation = self.validation.knowing(pipeline.combiner)
+        relevances = validation.relevances(pipeline.combiner)
+        if pipeline.correction.exposure is None:
+            pools = stack_pools([pool.only([]) for pool in validation.pools])
+            pipeline = replace(pipeline, correction=pipeline.correction.fit(pools, np.concatenate(relevances)))
+        ranked = [
+            replace(pipeline, parts=parts).rank(pool, relevance, fold.asked)
+            for fold, pool, parts, relevance in zip(
+                validation.folds, validation.pools, validation.parts, relevances, strict=True
+            )
+        ]
+        self.values = means(validation.measure(ranked, relevances).by_user)
+        items = ranked[-1].lists.items[self.user.value]
         rows = "".join(f"<li>{escape(name)}</li>" for name in self.names[items[items >= 0]])
         self.listing.value = f'<ol style="line-height: 1.7">{rows}</ol>'
 
         (accuracy, *goals), trials = self.values, self.run.trials[self.run.trials["stage"] == "discovery"]
-        frontier = self.run.frontier.query("split == 'validation' and system.str.startswith('frontier')")
+        frontier = self.run.frontier.query("split == 'validation' and system not in @self.run.roles.everyone")
         floor = (1 - self.run.info["options"]["budget"]) * trials[accuracy].iloc[0]
         numbers = " · ".join(f"{escape(label)} <b>{value:.4f}</b>" for label, value in self.values.items())
         planes = "".join(_plane(trials, frontier, self.values, goal, accuracy, floor) for goal in goals)
-        self.numbers.value = f"<p>On validation: {numbers}. Green: the frontier. Dotted: the budget.</p>{planes}"
+        self.numbers.value = f"<p>On validation: {numbers}. Green: the ladder. Dotted: the budget.</p>{planes}"

@@ -7,7 +7,7 @@ __all__ = ['RankingThreshold', 'MaxFlow', 'ExpectedHits', 'with_topics', 'Fusion
 
 # %% ../../nbs/05_rerank/15_aggregate.ipynb #9d853302
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -22,7 +22,7 @@ from ..metrics.genres import genre_flags
 from .greedy import Trace
 from .heuristics import in_score_order
 from .intents import PM2, ByGenre, tastes
-from .shared import fit_once, need_train, unit_scores
+from .shared import unit_scores
 from ..scorers.factors import PLSA
 
 # %% ../../nbs/05_rerank/15_aggregate.ipynb #1a9576ca
@@ -35,12 +35,11 @@ def _good_enough(candidates: Lists, diversity: float | Array) -> Array:
 class RankingThreshold(Reranker):
     """Among the candidates that score well enough, put the least popular first."""
 
-    needs: ClassVar[frozenset[str]] = frozenset({"train"})
+    reads = ("train",)
 
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """Good candidates by rising popularity, then the others."""
-        need_train(train, "The ranking threshold")
-        rarity = train.n_users + 1 - candidates.lookup(train.popularity)
+        rarity = train.population.n_users + 1 - candidates.lookup(train.popularity)
         worth = np.where(_good_enough(candidates, self.diversity), rarity, 0.0)
         return top_k(np.where(candidates.items >= 0, worth, -np.inf), k)[0]
 
@@ -49,7 +48,7 @@ class RankingThreshold(Reranker):
 class MaxFlow(Reranker):
     """List as many distinct items as possible over all users. A list depends on all the others."""
 
-    needs_all_users: ClassVar[bool] = True
+    reads = ("all users",)
 
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """One flow for each value of `diversity`."""
@@ -124,21 +123,21 @@ class Fusion(PM2):
     """Share the ranks among topics that are found in the interactions."""
 
     topics: int = 10
-
-    @property
-    def needs(self) -> frozenset[str]:
-        """Training interactions, and no genres."""
-        return frozenset({"train"})
+    reads = ("train",)  # And no genres
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("topics", self.topics)
 
+    def learn(self, train: Dataset) -> dict[str, Any]:
+        """The topics, as the fields of a `Dataset` that hold genres."""
+        found = with_topics(train, self.topics)
+        return {"features": found.features, "feature_names": found.feature_names}
+
     def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
-        """PM-2 on the topics, which are found once for each `train`."""
-        need_train(train, "Diversified fusion")
-        return super().trace(candidates, fit_once(with_topics, train, self.topics), k)
+        """PM-2 on the topics."""
+        return super().trace(candidates, replace(train, **self.learned(train)), k)
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
         """The topic with the largest part in the gain."""
-        return super().reasons(lists, fit_once(with_topics, train, self.topics), trace)
+        return super().reasons(lists, replace(train, **self.learned(train)), trace)

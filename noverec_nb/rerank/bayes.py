@@ -7,7 +7,6 @@ __all__ = ['Bayes']
 
 # %% ../../nbs/05_rerank/10_bayes.ipynb #83babcd7
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import InputError, check_choice, note
 from .shared import unit_scores
+from ..scorers.bayes import prior_factor
 
 # %% ../../nbs/05_rerank/10_bayes.ipynb #c5c01d49
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Bayes(Reranker):
 
     scale: str = "minmax"  # Or "raw"
 
-    needs_all_users: ClassVar[bool] = True  # Never call it on one block of users at a time.
+    reads = ("all users",)  # Never call it on one block of users at a time.
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,8 +39,8 @@ class Bayes(Reranker):
         elif (scores < 0).any():
             raise InputError("Bayes needs raw scores of 0 or more. Drop `scale=raw` to rescale them.")
         totals = np.bincount(candidates.items[listed], scores[listed], len(candidates.item_ids))
-        prior = candidates.lookup(np.where(totals > 0, totals, 1)) ** np.reshape(self.diversity, (-1, 1))
-        return np.where(listed, scores / prior, np.nan)
+        factor = prior_factor(candidates.lookup(totals), np.reshape(self.diversity, (-1, 1)))
+        return np.where(listed, scores * factor, np.nan)
 
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The places of the best new scores."""

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel
@@ -20,9 +19,8 @@ from ..core.similarity import similarities
 from ..metrics.genres import genre_flags, genre_totals
 from .greedy import Greedy, Trace, standardise
 from .intents import ByGenre, tastes
-from .shared import fit_once, item_names, need_space, phrase
-from ..scorers.linear import unit_rows
-from ..scorers.neighbours import nearest
+from .shared import item_names, need_space, phrase
+from ..scorers.neighbours import UserKNN
 
 # %% ../../nbs/05_rerank/08_coverage.ipynb #5267d1d3
 @inner_kernel
@@ -204,11 +202,6 @@ class ItemCoverage(Greedy):
         return np.where(trace.cause > 0, phrase("it resembles ", covered, ", from the user's history"), "")
 
 # %% ../../nbs/05_rerank/08_coverage.ipynb #8d60deb5
-def _neighbours(train: Dataset, n: int) -> sparse.csr_array:
-    users = unit_rows(train.matrix)
-    return nearest(users, users.T.tocsr(), n)
-
-
 @dataclass(frozen=True)
 class NeighbourCoverage(Greedy):
     """Prefer candidates that are known to similar users whom the list does not reach yet."""
@@ -221,14 +214,19 @@ class NeighbourCoverage(Greedy):
         super().__post_init__()
         check_count("neighbours", self.neighbours)
 
+    def learn(self, train: Dataset) -> UserKNN:
+        """What finds a history's neighbours."""
+        return UserKNN(self.neighbours).fit(train)
+
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Any, ...]:
-        """Each user's neighbours, found once for each `train`, and everyone's items."""
-        near, matrix = fit_once(_neighbours, train, self.neighbours)[candidates.users], train.matrix
+        """Each user's neighbours, and everyone's items."""
+        model = self.learned(train)
+        near, matrix = model.voters(train.histories(candidates.users)), model.matrix_
         return near.indptr, near.indices, near.data, matrix.indptr, matrix.indices
 
     def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
         """Neighbours by candidates."""
-        return min(self.neighbours, train.n_users) + 1, 0
+        return min(self.neighbours, train.population.n_users) + 1, 0
 
     @staticmethod
     def gain(state: Any, row: int, items: Array, scores: Array, chosen: Array, work: Array, out: Array) -> None:
@@ -275,9 +273,14 @@ class Submodular(ItemCoverage):
         """What the objective needs."""
         return self._method().needs
 
+    def learn(self, train: Dataset) -> Greedy:
+        """The objective's re-ranker, fitted."""
+        return self._method().fit(train)
+
     def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
         """Run the loop with the objective's gain."""
-        return self._method().trace(candidates, train, k)
+        method: Greedy = self.learned(train)
+        return method.at(self.diversity).trace(candidates, train, k)
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
         """The objective's reasons."""

@@ -13,18 +13,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..core.dataset import Dataset
+from ..core.dataset import Dataset, Histories
 from ..core.ids import find
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count, counted, note
-from ..core.similarity import Space, item_space, similarities
+from ..core.similarity import Space, similarities
 from ..metrics.diversity import profile_distance
 from .greedy import Trace
 from .novelty import Pointwise
-from .shared import fit_once, need_train, phrase
-from ..scorers.linear import unit_rows
-from ..scorers.neighbours import nearest
+from .shared import phrase
+from ..scorers.neighbours import UserKNN
 from ..scorers.predictors import RatingPopularity, all_ratings
 
 # %% ../../nbs/05_rerank/22_curiosity.ipynb #a4e580c1
@@ -41,13 +40,14 @@ def _first_sight(start: int, stop: int, space: Space, starts: Array, items: Arra
             out[entry] = total / count  # 0 / 0 is NaN.
 
 
-def usual_novelty(train: Dataset) -> tuple[Array, Array]:
+def usual_novelty(train: Dataset, users: Array | None = None) -> tuple[Array, Array]:
     """Per user: the mean and the deviation of the novelty that their items had; NaN with fewer than two values."""
-    novelty = np.empty(len(train))
-    over_rows(_first_sight, train.n_users, item_space(train), train.starts, train.items, novelty)
-    by_user = pd.Series(novelty).groupby(train.users)
+    histories = train.histories(users)
+    n, novelty = len(histories.users), np.empty(len(histories.items))
+    over_rows(_first_sight, n, train.space(), histories.starts, histories.items, novelty)
+    by_user = pd.Series(novelty).groupby(np.repeat(np.arange(n), histories.lengths))
     mean, deviation = (
-        values.where(by_user.count() > 1).reindex(range(train.n_users)).to_numpy()
+        values.where(by_user.count() > 1).reindex(range(n)).to_numpy()
         for values in (by_user.mean(), by_user.std(ddof=0))
     )
     return mean, np.maximum(deviation, 0.05)
@@ -61,8 +61,7 @@ class Curiosity(Pointwise):
 
     def values(self, candidates: Lists, train: Dataset) -> Array:
         """From 0 to 1, which is the user's usual novelty."""
-        need_train(train, "Curiosity")
-        mean, deviation = (values[candidates.users, None] for values in fit_once(usual_novelty, train))
+        mean, deviation = (values[:, None] for values in usual_novelty(train, candidates.users))
         return np.asarray(np.exp(-(((profile_distance(candidates, train) - mean) / deviation) ** 2) / 2))
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
@@ -70,26 +69,23 @@ class Curiosity(Pointwise):
         return np.where(trace.cause >= np.exp(-0.5), "it is about as new as the user's past choices were", "")
 
 # %% ../../nbs/05_rerank/22_curiosity.ipynb #ecdd75f8
-def _surprises(train: Dataset) -> tuple[Array, float]:
-    """One for each interaction, and the range of the ratings."""
-    ratings, model = all_ratings(train).astype(float), RatingPopularity().fit(train)
-    usual = model.totals_[train.items] / train.popularity[train.items]
-    expected = (model.user_means(train.histories())[train.users] + usual).clip(*model.scale_)
-    return np.maximum((ratings - expected).round(9), 0), float(np.ptp(ratings))
-
-
-def _similar_users(train: Dataset, n: int) -> sparse.csr_array:
-    users = unit_rows(train.matrix)
-    return nearest(users, users.T.tocsr(), n)
+def _surprises(histories: Histories, model: RatingPopularity, popularity: Array) -> tuple[Array, Array, Array]:
+    """The starts and the items of the histories, and how far each rating is above what `model` expects."""
+    usual = model.totals_[histories.items] / np.maximum(popularity[histories.items], 1)
+    expected = (np.repeat(model.user_means(histories), histories.lengths) + usual).clip(*model.scale_)
+    surprises = np.maximum((np.asarray(histories.ratings, float) - expected).round(9), 0)
+    return histories.starts, histories.items, surprises
 
 
 @kernel
-def _wonder(start: int, stop: int, log: Any, friends: Any, users: Array, candidates: Array, out: Array) -> None:
-    (starts, items, surprises, span, n_items), (first, who) = log, friends
+def _wonder(start: int, stop: int, log: Any, asking: Any, friends: Any, candidates: Array, out: Array) -> None:
+    starts, items, surprises, span, n_items = log
+    own_starts, own_items, own_surprises = asking
+    first, who = friends
     own, total, count = np.zeros(n_items), np.zeros(n_items), np.zeros(n_items)
     for row in range(start, stop):
-        for entry in range(starts[users[row]], starts[users[row] + 1]):
-            own[items[entry]] = surprises[entry]
+        for entry in range(own_starts[row], own_starts[row + 1]):
+            own[own_items[entry]] = own_surprises[entry]
         for item in candidates[row]:
             total[item] = count[item] = 0.0
         for friend in who[first[row] : first[row + 1]]:
@@ -103,8 +99,8 @@ def _wonder(start: int, stop: int, log: Any, friends: Any, users: Array, candida
                 count[items[entry]] += surprises[entry] > 0
         for place in range(candidates.shape[1]):
             out[row, place] = total[candidates[row, place]] / max(count[candidates[row, place]], 1.0)
-        for entry in range(starts[users[row]], starts[users[row] + 1]):
-            own[items[entry]] = 0.0
+        for entry in range(own_starts[row], own_starts[row + 1]):
+            own[own_items[entry]] = 0.0
 
 
 @dataclass(frozen=True)
@@ -116,30 +112,41 @@ class SocialCuriosity(Pointwise):
     reads = ("train",)
 
     def graph(self, train: Dataset) -> sparse.csr_array:
-        """Users by users, with an entry for each friend."""
-        check_count("neighbours", self.neighbours)
-        if self.friends is None:
-            note(f"No `friends` were given, so each user's {self.neighbours} most similar users stand in for them.")
-            return fit_once(_similar_users, train, self.neighbours)
+        """Users by users, with an entry for each of `friends`. A last, empty row is for unknown users."""
         if not isinstance(self.friends, pd.DataFrame) or not {"user_id", "friend_id"} <= set(self.friends.columns):
             raise InputError("Cannot read `friends`. Pass a DataFrame with the columns `user_id` and `friend_id`.")
         pairs = np.array([find(train.user_ids, self.friends[column]) for column in ["user_id", "friend_id"]])
         known = (pairs >= 0).all(axis=0)
         if not known.all():
             note(f"Left out {counted((~known).sum(), 'row')} of `friends` with an unknown user.")
-        return sparse.csr_array((np.ones(known.sum()), tuple(pairs[:, known])), shape=(train.n_users,) * 2)
+        return sparse.csr_array(
+            (np.ones(known.sum()), tuple(pairs[:, known])), shape=(train.n_users + 1, train.n_users)
+        )
 
-    def values(self, candidates: Lists, train: Dataset) -> Array:
-        """The mean surprise of the friends, each weighed by the user's response; 0 if it surprised none."""
-        need_train(train, "Social curiosity")
+    def learn(self, train: Dataset) -> tuple[RatingPopularity, tuple[Any, ...], UserKNN | sparse.csr_array]:
+        """The model of expected ratings, everyone's surprises, and who the friends are."""
+        check_count("neighbours", self.neighbours)
         if train.ratings is None:
             raise InputError(
                 f"Social curiosity needs ratings, and {train.name} has none. Add them, or use `curiosity`."
             )
-        log = train.starts, train.items, *fit_once(_surprises, train), train.n_items
-        graph, out = self.graph(train)[candidates.users], np.empty(candidates.items.shape)
+        model = RatingPopularity().fit(train)
+        log = *_surprises(train.histories(), model, train.popularity), float(np.ptp(all_ratings(train))), train.n_items
+        if self.friends is not None:
+            return model, log, self.graph(train)
+        note(f"No `friends` were given, so each user's {self.neighbours} most similar users stand in for them.")
+        return model, log, UserKNN(self.neighbours).fit(train)
+
+    def values(self, candidates: Lists, train: Dataset) -> Array:
+        """The mean surprise of the friends, each weighed by the user's response; 0 if it surprised none."""
+        model, log, circle = self.learned(train)
+        histories = train.histories(candidates.users)
+        graph = circle.voters(histories) if isinstance(circle, UserKNN) else circle[histories.users]
         friends = graph.indptr.astype(np.int64), graph.indices.astype(np.int64)
-        over_rows(_wonder, len(out), log, friends, candidates.users.astype(np.int64), candidates.items, out)
+        out = np.empty(candidates.items.shape)
+        over_rows(
+            _wonder, len(out), log, _surprises(histories, model, train.popularity), friends, candidates.items, out
+        )
         return out
 
     def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:

@@ -17,7 +17,7 @@ from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
 from .greedy import Greedy, Trace
-from .shared import fit_once, phrase
+from .shared import phrase
 from ..scorers.svd import SVD
 
 # %% ../../nbs/05_rerank/09_entropy.ipynb #b619e1a6
@@ -61,14 +61,18 @@ class Entropy(Greedy):
         if not isinstance(self.sigma, Real) or not 0 < float(self.sigma) < np.inf:
             raise InputError(f"`sigma` is {self.sigma!r}. Pass a number above 0.")
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Array, Array, Array]:
-        """The item vectors over sigma, fitted once for each `train`, and the histories."""
+    def learn(self, train: Dataset) -> Array:
+        """The item vectors over sigma."""
         if (vectors := self.vectors) is None:
-            vectors = fit_once(item_directions, train, self.factors)
+            vectors = item_directions(train, self.factors)
         elif np.ndim(vectors) != 2 or len(vectors) != train.n_items or not np.isfinite(vectors).all():
             raise InputError(f"`vectors` must be a finite matrix with a row for each of the {train.n_items} items.")
+        return np.ascontiguousarray(vectors, float) / self.sigma
+
+    def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Array, Array, Array]:
+        """The item vectors and the histories."""
         histories = train.histories(candidates.users)
-        return np.ascontiguousarray(vectors, float) / self.sigma, histories.starts, histories.items
+        return self.learned(train), histories.starts, histories.items
 
     def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
         """A^-1, its last update, and each candidate's x^T A^-1 x."""

@@ -18,6 +18,7 @@ from .shared import item_names, phrase
 # %% ../../nbs/05_rerank/12_explain.ipynb #6ed4865f
 def explain(reranker: Reranker, candidates: Lists, train: Dataset, k: int = 10) -> pd.DataFrame:
     """Re-rank `candidates`, and give one row for each listed item that says why it is there."""
+    reranker = reranker.fitted(train)
     lists = reranker(candidates, train, k)
     k, listed = lists.items.shape[1], lists.items >= 0
     if isinstance(reranker, Greedy):

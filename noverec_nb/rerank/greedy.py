@@ -183,16 +183,10 @@ class Greedy(Reranker):
 
     compiled: ClassVar[bool] = False  # Compile `gain` with numba?
     once: ClassVar[bool] = False  # Does the method define `z` as `z_once`?
-    reads: ClassVar[tuple[str, ...]] = ()  # Among "train", "features" and "distance" (features or train)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_choice("scale", self.scale, SCALES)
-
-    @property
-    def needs(self) -> frozenset[str]:
-        """The inputs that it cannot do without: `reads`, unless an option has a say."""
-        return frozenset(self.reads)
 
     @staticmethod
     @abstractmethod

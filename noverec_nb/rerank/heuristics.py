@@ -21,7 +21,7 @@ from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count
 from ..core.similarity import Space, feature_space, similarities
 from .greedy import Greedy, Trace
-from .shared import distance_reasons, fit_once, need_space, need_train, unit_scores
+from .shared import distance_reasons, need_space, need_train, unit_scores
 from ..scorers.neighbours import ItemKNN
 
 # %% ../../nbs/05_rerank/14_heuristics.ipynb #01d68321
@@ -131,9 +131,9 @@ def _voters(train: Dataset) -> sparse.csr_array:
     return sparse.csr_array(sparse.csr_array(ItemKNN(100).fit(train).similarity_).T > 0, dtype=np.float32)
 
 
-def _explanation_overlaps(candidates: Lists, train: Dataset) -> Array:
+def _explanation_overlaps(candidates: Lists, train: Dataset, voters: sparse.csr_array) -> Array:
     n, width = candidates.items.shape
-    why = fit_once(_voters, train)[candidates.items.ravel()].multiply(train.matrix[candidates.users.repeat(width)])
+    why = voters[candidates.items.ravel()].multiply(train.matrix[candidates.users.repeat(width)])
     why = why.tocoo()
     # A column for each pair of a user and a history item keeps the users' explanations apart.
     kept, columns = np.unique(why.row // width * np.int64(train.n_items) + why.col, return_inverse=True)
@@ -145,14 +145,21 @@ def _explanation_overlaps(candidates: Lists, train: Dataset) -> Array:
     return np.asarray(shared / (sizes[:, :, None] + sizes[:, None] - shared))
 
 
-def candidate_distances(candidates: Lists, train: Dataset, distance: str = "cosine") -> Array:
-    """Users by ranks by ranks: the distance between every two candidates; NaN for padding and where it is unknown."""
+def _learn_distance(train: Dataset, distance: str) -> Any:
+    """What the two distances that come from interactions are looked up in."""
     check_choice("distance", distance, ["cosine", "jaccard", "pearson", "explanation"])
-    if distance in ("pearson", "explanation"):
-        need_train(train, f"`distance={distance}`")
+    if distance not in ("pearson", "explanation"):
+        return None
+    need_train(train, f"`distance={distance}`")
+    return _rating_columns(train) if distance == "pearson" else _voters(train)
+
+
+def candidate_distances(candidates: Lists, train: Dataset, distance: str = "cosine", learned: Any = None) -> Array:
+    """Users by ranks by ranks: the distance between every two candidates; NaN for padding and where it is unknown."""
+    learned = _learn_distance(train.population, distance) if learned is None else learned
     if distance == "explanation":
-        return np.asarray(1 - _explanation_overlaps(candidates, train))
-    space, level = fit_once(_rating_columns, train) if distance == "pearson" else (None, None)
+        return np.asarray(1 - _explanation_overlaps(candidates, train, learned))
+    space, level = learned or (None, None)
     alike = np.full((*candidates.items.shape, candidates.items.shape[1]), np.nan)
     items = np.ascontiguousarray(candidates.items, np.int32)
     _all_similarities(space or need_space(train, distance, "This re-ranker"), items, candidates.lengths, alike)
@@ -174,6 +181,10 @@ class SetWise(Reranker):
         """What its distance is measured by."""
         return frozenset({"train" if self.distance in ("pearson", "explanation") else "distance"})
 
+    def learn(self, train: Dataset) -> Any:
+        """What a distance that comes from interactions is looked up in."""
+        return _learn_distance(train, self.distance)
+
     @abstractmethod
     def pick(self, candidates: Lists, apart: Array, delta: Array, k: int) -> Array:
         """The chosen places for one block of users, given their distances and each one's `diversity`."""
@@ -181,13 +192,12 @@ class SetWise(Reranker):
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """Work on blocks of users whose distances take about 8 MB."""
         delta, size = np.full(len(candidates), self.diversity, float), 1 + 10**6 // candidates.items.shape[1] ** 2
+        learned = self.learned(train)
 
         def of_block(start: int) -> Array:
             rows = slice(start, start + size)
-            block = replace(
-                candidates, **{name: getattr(candidates, name)[rows] for name in ["users", "items", "scores"]}
-            )
-            places = self.pick(block, candidate_distances(block, train, self.distance), delta[rows], k)
+            block = candidates.at(rows)
+            places = self.pick(block, candidate_distances(block, train, self.distance, learned), delta[rows], k)
             return np.where(delta[rows, None] > 0, places, in_score_order(block.items < 0, block, k))
 
         return np.concatenate([np.empty((0, k), np.int32), *in_parallel(of_block, range(0, len(candidates), size))])

@@ -7,7 +7,7 @@ __all__ = ['genre_names', 'ByGenre', 'tastes', 'XQuAD', 'IASelect', 'RxQuAD', 'P
 
 # %% ../../nbs/05_rerank/05_intents.ipynb #ed4f093a
 from abc import abstractmethod
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
@@ -49,7 +49,7 @@ class ByGenre(Greedy):
         diversity = np.full(len(candidates), self.diversity, float)
 
         def of_block(block: Lists, rows: slice) -> Array:
-            reranker = replace(self, diversity=diversity[rows]) if len(block) else self
+            reranker = self.at(diversity[rows]) if len(block) else self
             return np.stack(Greedy.trace(reranker, block, train, k), axis=2)
 
         places, *terms = np.moveaxis(by_blocks(of_block, candidates, train), 2, 0)
@@ -62,7 +62,7 @@ class ByGenre(Greedy):
 
 def tastes(candidates: Lists, train: Dataset) -> Array:
     """Users by genres: p(g|u), which is the same for every genre without a history."""
-    if not len(train):
+    if not len(train.population):
         note("There are no training interactions, so every genre counts as equally wanted.")
     return genre_shares(train, candidates.users)
 

@@ -18,11 +18,11 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count
-from ..core.similarity import item_features, similarities
+from ..core.similarity import similarities
 from .dpp import DPP
 from .greedy import Greedy, Trace
 from .relational import Lessons, ascend, make_lessons, standard_scores
-from .shared import distance_reasons, fit_once, need_space, need_train, unit_scores
+from .shared import distance_reasons, need_space, unit_scores
 from ..scorers.dpp_kernels import DPP_LEARNERS, BasketDPP
 from ..scorers.linear import unit_rows
 
@@ -103,7 +103,7 @@ def learn_network(lessons: Lessons, steps: int = 100, seed: int = 0) -> tuple[Ar
     except ImportError:
         raise InputError('`learner=deep` needs autograd. Install it with: pip install "noverec_nb[deep]"') from None
 
-    features, random, rank, jitter = unit_rows(item_features(lessons.known)), np.random.default_rng(seed), 16, 1e-3
+    features, random, rank, jitter = unit_rows(lessons.known.item_vectors), np.random.default_rng(seed), 16, 1e-3
     left, strengths, _ = randomized_svd(features.astype(float), min(32, *features.shape), random_state=seed)
     inputs = np.column_stack([left * strengths, np.ones(len(left))])
     layers = random.normal(size=(inputs.shape[1], 32)) / 2, random.normal(size=(32, rank)) / 16
@@ -158,10 +158,9 @@ class LearnedDPP(DPP):
         check_count("rounds", self.rounds or 0, least=0)
         check_count("seed", self.seed, least=0)
 
-    def learned(self, train: Dataset) -> Dataset:
-        """`train` with the learned vectors as its item features. They are learned once."""
-        need_train(train, "LearnedDPP")
-        return fit_once(_with_kernel, train, self.learner, self.items, self.rounds, self.seed)
+    def learn(self, train: Dataset) -> Dataset:
+        """`train` with the learned vectors as its item features."""
+        return _with_kernel(train, self.learner, self.items, self.rounds, self.seed)
 
     def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
         """The DPP re-ranker on the learned vectors."""

@@ -7,7 +7,6 @@ __all__ = ['RERANKERS', 'get_reranker']
 
 # %% ../../nbs/05_rerank/23_names.ipynb #391b8860
 from collections.abc import Callable
-from dataclasses import replace
 
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
@@ -79,4 +78,4 @@ def get_reranker(
 ) -> Reranker:
     """Turn a name into a re-ranker."""
     reranker = build(method, RERANKERS, "method") if isinstance(method, str) else method
-    return reranker if diversity is None else replace(reranker, diversity=diversity)
+    return reranker if diversity is None else reranker.at(diversity)

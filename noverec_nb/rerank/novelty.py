@@ -78,9 +78,9 @@ class Novelty(Pointwise):
     def values(self, candidates: Lists, train: Dataset) -> Array:
         """Each candidate's novelty."""
         if self.measure == "mono":
-            need_space(train, self.distance, "`measure=mono`")
+            space = need_space(train, self.distance, "`measure=mono`")
             ones = np.ones((1, candidates.items.shape[1]))
-            return list_distance(candidates, train, self.distance, ones[0], ones)
+            return list_distance(candidates, space, ones[0], ones)
         if self.measure == "pd":
             return profile_distance(candidates, train, self.distance)
         return _BY_POPULARITY[self.measure](candidates, train)
@@ -89,7 +89,9 @@ class Novelty(Pointwise):
         """The item's popularity, or its mean distance."""
         if self.measure in _BY_POPULARITY:
             return phrase(
-                "it is known to ", train.popularity[lists.items], f" of {np.count_nonzero(train.activity)} users"
+                "it is known to ",
+                train.popularity[lists.items],
+                f" of {np.count_nonzero(train.population.activity)} users",
             )
         others = "the user's history" if self.measure == "pd" else "the other candidates"
         return np.where(trace.cause > 0, phrase(f"its mean distance to {others} is ", trace.cause.round(2)), "")

@@ -18,14 +18,14 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, in_parallel, kernel, over_rows
 from ..core.lists import Lists, stack, top_k
 from ..core.messages import InputError, check_choice, check_count, check_share, note
-from ..core.similarity import Space, feature_space, item_space, similarities
+from ..core.similarity import Space, similarities
 from ..metrics.accuracy import locate
 from ..metrics.diversity import profile_distance
 from ..metrics.genres import genre_flags
 from ..metrics.novelty import rank_discount
 from .greedy import Greedy, Trace
 from .mmr import MMR
-from .shared import distance_reasons, fit_once, need_train, unit_scores
+from .shared import distance_reasons, need_train, unit_scores
 from ..scorers.names import get_scorer
 from ..scorers.recommend import recommend_block, user_blocks
 
@@ -43,9 +43,7 @@ class Lessons(NamedTuple):
 
     def rows(self, rows: Array) -> "Lessons":
         """The lessons in these rows."""
-        pool = self.pool
-        pool = replace(pool, users=pool.users[rows], items=pool.items[rows], scores=pool.scores[rows])
-        return Lessons(self.known, pool, self.hits[rows], self.targets[rows])
+        return Lessons(self.known, self.pool.at(rows), self.hits[rows], self.targets[rows])
 
 
 def make_lessons(train: Dataset, model: str = "itemknn", target: float = 0.5, seed: int = 0) -> Lessons:
@@ -58,7 +56,7 @@ def make_lessons(train: Dataset, model: str = "itemknn", target: float = 0.5, se
         get_scorer(model.replace("/", ":")).fit(known),
         user_blocks(np.flatnonzero(known.activity), known.n_items),
     )
-    pool = stack(in_parallel(lambda users: recommend_block(scorer, known, known.histories(users), 100), blocks))
+    pool = stack(in_parallel(lambda users: recommend_block(scorer, known, users, 100), blocks))
     found = locate(pool, hidden)
     ratings = np.append(np.ones(len(hidden)) if hidden.ratings is None else hidden.ratings, -np.inf)[found]
     places, scores = top_k(ratings, 100)
@@ -93,7 +91,7 @@ def own_features(candidates: Lists, train: Dataset) -> Array:
 
 
 def _spaces(train: Dataset) -> tuple[Space, Space]:
-    return item_space(train), feature_space(train.matrix.T)
+    return train.space(), train.user_space
 
 
 @kernel
@@ -156,7 +154,7 @@ def walk(
 ) -> tuple[Array, Array, Array]:
     """The places with the draws made, and for each choice its log-probability and the gradient of that."""
     places, out, pool = places.astype(np.int64), np.zeros((*places.shape, 8)), lessons.pool
-    arguments = fit_once(_spaces, lessons.known), (pool.items, pool.lengths, own), np.array(weights, float)
+    arguments = _spaces(lessons.known), (pool.items, pool.lengths, own), np.array(weights, float)
     over_rows(_walk, len(places), *arguments, places, random.random(places.shape), out)
     return places, out[:, :, 7], out[:, :, :7]
 
@@ -229,9 +227,9 @@ class Learned(Greedy):
         check_count("seed", self.seed, least=0)
 
     def lessons(self, train: Dataset) -> Lessons:
-        """The lessons of `train`, made once."""
+        """The lessons of `train`."""
         need_train(train, type(self).__name__)
-        return fit_once(make_lessons, train, self.model, self.target, self.seed)
+        return make_lessons(train, self.model, self.target, self.seed)
 
     def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
         """Four distances, two counts, and room for similarities."""
@@ -254,10 +252,6 @@ class Learned(Greedy):
         return distance_reasons(lists, train, "cosine")
 
 
-def _weights(train: Dataset, reranker: "Relational") -> Array:
-    return learn_weights(reranker.lessons(train), reranker.learner, reranker.steps, reranker.seed)
-
-
 @dataclass(frozen=True)
 class Relational(Learned):
     """Prefer candidates by a learned blend of their score, their popularity and their distances."""
@@ -278,14 +272,14 @@ class Relational(Learned):
         """Training interactions, and genres for α-DCG."""
         return frozenset({"train", "distance" if self.learner == "rltr" else "features"})
 
-    def learned(self, train: Dataset) -> Array:
+    def learn(self, train: Dataset) -> Array:
         """The weight of each of `FEATURES`."""
         if self.weights is not None:
             return np.array(self.weights, float)
-        return fit_once(_weights, train, replace(self, diversity=0.0, scale="z"))
+        return learn_weights(self.lessons(train), self.learner, self.steps, self.seed)
 
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Any, ...]:
         """Everyone has the same weights."""
         weights = self.learned(train)
         worth = (own_features(candidates, train) * weights[:3]).sum(axis=2)
-        return fit_once(_spaces, train), worth, np.tile(weights[3:], (len(candidates), 1))
+        return _spaces(train), worth, np.tile(weights[3:], (len(candidates), 1))

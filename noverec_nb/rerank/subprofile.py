@@ -18,7 +18,6 @@ from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count, check_share
 from ..metrics.genres import genre_flags, genre_shares
 from .intents import ByGenre
-from .shared import fit_once
 from ..scorers.names import get_scorer
 from ..scorers.recommend import user_blocks
 
@@ -38,15 +37,11 @@ def _sub_profiles(train: Dataset, users: Array, genres: Array) -> Histories:
     return Histories(np.full(genres.size, -1), starts, whole.items[entry], ratings, train.n_items)
 
 
-def _fit(train: Dataset, model: str) -> Scorer:
-    return get_scorer(model).fit(train)
-
-
 @dataclass(frozen=True)
 class SubProfile(ByGenre):
     """Prefer candidates that the least served part of the user's history points to."""
 
-    model: str | Scorer = "itemknn:neighbours=100"  # A name, fitted once for each `train`; or a fitted scorer
+    model: str | Scorer = "itemknn:neighbours=100"  # A name, whose options may follow slashes; or a fitted scorer
     tastes: int = 5  # How many of the user's genres get a sub-profile
     form: str = "xquad"  # Or "rxquad"
     stop: float = 0.5  # Under "rxquad", the chance that one relevant item is enough
@@ -59,6 +54,10 @@ class SubProfile(ByGenre):
         check_choice("form", self.form, ["xquad", "rxquad"])
         check_share("stop", self.stop)
 
+    def learn(self, train: Dataset) -> Scorer:
+        """The fitted model."""
+        return get_scorer(self.model.replace("/", ":")).fit(train) if isinstance(self.model, str) else self.model
+
     def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The genre shares of the user's history."""
         return genre_shares(train, candidates.users)
@@ -67,7 +66,7 @@ class SubProfile(ByGenre):
         """Each user's tastes, their weights, and P(i|g) as users by tastes by candidates."""
         shares = self.wanted(candidates, train, k)
         genres, weights = top_k(np.where(shares > 0, shares, -np.inf), self.tastes)
-        model = fit_once(_fit, train, self.model) if isinstance(self.model, str) else self.model
+        model = self.learned(train)
         chances = np.zeros((*genres.shape, candidates.items.shape[1]))
         for rows in user_blocks(np.arange(len(candidates)), train.n_items * genres.shape[1]):
             parts, items = _sub_profiles(train, candidates.users[rows], genres[rows]), candidates.items[rows, None]

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ..core.dataset import Dataset
+from ..core.events import draw_lots
+from ..core.ids import hash_ids
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists
@@ -32,10 +34,10 @@ class RandomReplacement(Reranker):
 
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The top items that stay and the newcomers, in score order."""
-        users, listed = np.broadcast_to(candidates.users[:, None], candidates.items.shape), candidates.items >= 0
         check_count("seed", self.seed, least=0)
+        users, listed = hash_ids(candidates.user_ids[candidates.users]), candidates.items >= 0
         # A random split holds out the winners of the lottery with its own seed: the same draw would find them.
-        luck = replace(train, users=users, items=candidates.items).lottery(self.seed + 2**33)
+        luck = draw_lots(users[:, None], hash_ids(candidates.item_ids)[candidates.items], self.seed + 2**33)
         luck = np.where(listed, luck >> np.uint64(1), np.uint64(2**63))  # Padding comes last.
         swaps = np.minimum(np.floor(np.multiply(self.diversity, k) + 0.5), candidates.lengths - k)[:, None]
         top, rest = (part.argsort(axis=1).argsort(axis=1) for part in (luck[:, :k], luck[:, k:]))

@@ -67,12 +67,12 @@ def ridge_inverse(gram: Array, ridge: float) -> Array:
 
 # %% ../../nbs/03_scorers/07_ease.ipynb #5ffa007e
 class EASE(LinearScorer):
-    """Each item regressed on all others, applied to a history in which recent items weigh more."""
+    """Each item regressed on all others."""
 
     def __init__(
         self,
         ridge: float = 300.0,
-        decay: float = 0.6,  # 0 is plain EASE
+        decay: float = 0.0,  # Above 0, the latest items of a history weigh more
         exact: int = 4096,  # The side of the largest matrix to invert
     ) -> None:
         self.ridge = ridge
@@ -117,7 +117,7 @@ class EASE(LinearScorer):
 
     def weights(self, histories: Histories) -> Array:
         """A power of each item's age in its history."""
-        return np.asarray(histories.ages ** -float(self.decay if self.timed_ else 0))
+        return histories.recency(self.decay if self.timed_ else 0)
 
     def votes(self, weighted: sparse.csr_array) -> Array:
         """Multiply weighted histories by the regression weights."""

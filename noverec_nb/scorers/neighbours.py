@@ -120,7 +120,7 @@ class ItemKNN(LinearScorer):
         """With neighbours, `top_k` of `unseen_scores` one user at a time, so that the scores never leave the cache."""
         if type(self) is not ItemKNN or not isinstance(self.similarity_, sparse.csr_array):  # A subclass may differ.
             return None
-        if self.similarity_.shape[0] != histories.n_items:  # `unseen_scores` gives the error.
+        if self.similarity_.shape[0] != histories.n_items or histories.debuts is not None:  # For `unseen_scores`
             return None
         shape, blank = (len(histories.users), min(k, histories.n_items)), np.zeros(histories.n_items, np.float32)
         columns, best, blank[~catalogue] = np.empty(shape, np.int32), np.empty(shape), -np.inf
@@ -152,6 +152,12 @@ class UserKNN(Scorer):
             self.bar_[full], self.last_[full] = near.data[last], near.indices[last]
         return self
 
+    def voters(self, histories: Histories) -> sparse.csr_array:
+        """Histories by fitted users: the similarity of each neighbour. A fitted user is not their own."""
+        unit = unit_rows(histories.matrix())
+        blocks = user_blocks(np.arange(len(histories.users)), self.matrix_.shape[0])
+        return sparse.vstack([self._voters(unit[rows], histories.users[rows]) for rows in blocks], format="csr")
+
     def _voters(self, unit: sparse.csr_array, users: Array) -> sparse.csr_array:
         alike = dense_product(unit, self.items_)
         known = (users >= 0) & (users < alike.shape[1])
@@ -165,9 +171,4 @@ class UserKNN(Scorer):
 
     def score(self, histories: Histories) -> Array:
         """Find each history's voters among the fitted users, and add up their items."""
-        unit, blocks = (
-            unit_rows(histories.matrix()),
-            user_blocks(np.arange(len(histories.users)), self.matrix_.shape[0]),
-        )
-        voters = sparse.vstack([self._voters(unit[rows], histories.users[rows]) for rows in blocks], format="csr")
-        return dense_product(voters, self.matrix_)
+        return dense_product(self.voters(histories), self.matrix_)

@@ -87,10 +87,8 @@ class NextItem(LinearScorer):
 
     def weights(self, histories: Histories) -> Array:
         """A power of each item's age in its history, and 0 beyond the window."""
-        return np.where(histories.ages <= self.window, histories.ages ** -float(self.decay), 0)
+        return histories.recency(self.decay, self.window)
 
     def votes(self, weighted: sparse.csr_array) -> Array:
         """Multiply weighted histories by the regression weights."""
-        weighted = weighted.copy()
-        weighted.eliminate_zeros()
         return self.weights_.votes(weighted)
