@@ -31,6 +31,7 @@ class Histories:
     items: Array  # Item codes, oldest first within a user
     ratings: Array | None
     n_items: int
+    last_seen: Array | None = None  # The time of each row's latest interaction; 0 without one
     asked_at: Array | None = None  # In a replay: the time at which each row asks for a list
     debuts: Array | None = None  # In a replay: the time of each item's first row
 
@@ -184,7 +185,12 @@ class Dataset:
         lengths = self.activity[users]
         at = runs_of(self.starts[users], lengths)
         ratings = None if self.ratings is None else self.ratings[at]
-        return Histories(users, np.concatenate([[0], np.cumsum(lengths)]), self.items[at], ratings, self.n_items)
+        starts = np.concatenate([[0], np.cumsum(lengths)])
+        last_seen = None
+        if self.timestamps is not None:
+            last_seen = np.zeros(len(users), self.timestamps.dtype)
+            last_seen[lengths > 0] = self.timestamps[at[starts[1:][lengths > 0] - 1]]
+        return Histories(users, starts, self.items[at], ratings, self.n_items, last_seen)
 
     def with_rows(self, interactions: Events, repeats: Events | None = None) -> Self:
         """The same ids and items, with other rows."""

@@ -40,10 +40,11 @@ SIGNALS: dict[str, tuple[str, float]] = {
     "nextitem": ("nextitem", 2),
     "trend": ("trending:half_life=0.005", 1),
     "slow-trend": ("trending:half_life=0.05", 1),
+    "passed-over": ("earlier-trend:half_life=0.05", 0),
+    "missed": ("since-last-visit", 0),
     "newness": ("new-items", 0),
     "near-history": ("covisits", 4),
     "next-step": ("covisits:window=3:decay=1:steps=5:backwards=0.5:visitors=200", 1),
-    "recent-itemknn": (f"recent:scorer={HYBRID_SIGNALS['itemknn']}", 1),
     "recent-content": ("recent:scorer=content", 0.25),
 }
 TRENDS = ("trend", "slow-trend")
@@ -56,7 +57,7 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
     if design.split == "replay":
         specs["popularity"] = "trending:half_life=null"  # The same counts, but following the log
     if np.count_nonzero(next(design.protocol.folds("validation")).train.catalogue) > UNPRUNED_ITEMS:
-        specs |= {"itemknn": "itemknn:neighbours=100", "recent-itemknn": "recent:scorer=itemknn/neighbours=100"}
+        specs["itemknn"] = "itemknn:neighbours=100"
         note(f"The catalogue has over {UNPRUNED_ITEMS:,} items, so itemknn keeps 100 neighbours an item.")
     if data.timestamps is None:
         specs = {name: spec for name, spec in specs.items() if not get_scorer(spec).needs_time}

@@ -55,7 +55,7 @@ def costs(trials: Trials, reference: Trials, doubt: float) -> Array:
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
 # %% ../../nbs/07_experiment/09_search.ipynb #5d54bae3
-STRENGTHS = np.linspace(0.09, 1.8, 20)
+STRENGTHS = np.concatenate([np.linspace(0.1, 1.5, 15), [1.7, 1.9, 2.2, 2.5, 3]])
 _LARGEST = np.array([100.0, 100.0, 1.0, 1000.0])
 _POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
 

@@ -20,14 +20,14 @@ from .combiners import Combiner
 from .sources import Pool
 
 # %% ../../nbs/06_pipeline/03_chances.ipynb #112dd3b5
-TRAITS = ("always", "new visit", "pause", "short history")
+TRAITS = ("always", "new visit", "long absence", "short history")
 
 
 def _traits(pool: Pool) -> Array:
     """Requests by `TRAITS`, each on a scale of about 1; NaN where the pause is not known."""
     new_visit = np.where(np.isnan(pool.pauses), np.nan, pool.pauses > VISIT_SECONDS)
     short = np.maximum(pool.lengths, 1) ** -0.5
-    return np.column_stack([np.ones(len(pool)), new_visit, np.log1p(pool.pauses / 60) / 8, short])
+    return np.column_stack([np.ones(len(pool)), new_visit, pool.pauses / (pool.pauses + 7 * 86_400), short])
 
 
 def _features(values: Array) -> Array:

@@ -91,7 +91,9 @@ class Recommender:
     def _in_visit(self, asked: Requests, visit: str) -> Requests:
         check_choice("visit", visit, ["new", "same"])
         if visit == "same":
-            return replace(asked, pauses=np.full(asked.n_users, float(SAME_VISIT_SECONDS)))
+            times = self.data.timestamps
+            just_now = None if times is None else np.full(len(asked), times.max())
+            return replace(asked, timestamps=just_now, pauses=np.full(asked.n_users, float(SAME_VISIT_SECONDS)))
         absences = np.where(asked.askers >= 0, self.absences[asked.askers], UNKNOWN_ABSENCE_SECONDS)
         return replace(asked, pauses=np.maximum(absences, VISIT_SECONDS + 1))
 

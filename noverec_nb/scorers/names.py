@@ -28,7 +28,7 @@ from .predictors import RandomRating, RatingPopularity
 from .rating_neighbours import RatingContentKNN, RatingItemKNN, RatingUserKNN
 from .recommend import Popularity
 from .svd import SVD
-from .trending import NewItems, Trending
+from .trending import EarlierTrend, NewItems, SinceLastVisit, Trending
 from .walks import RP3beta
 
 # %% ../../nbs/03_scorers/21_names.ipynb #7af7fa1e
@@ -43,6 +43,8 @@ def _recent(scorer: str = "itemknn", decay: float = 1.0) -> Recent:
 SCORERS: dict[str, Callable[..., Scorer]] = {
     "popularity": Popularity,
     "trending": Trending,
+    "earlier-trend": EarlierTrend,
+    "since-last-visit": SinceLastVisit,
     "new-items": NewItems,
     "covisits": CoVisits,
     "recent": _recent,
