@@ -56,8 +56,9 @@ def costs(trials: Trials, reference: Trials, doubt: float) -> Array:
 
 # %% ../../nbs/07_experiment/09_search.ipynb #5d54bae3
 STRENGTHS = np.concatenate([np.linspace(0.1, 1.5, 15), [1.7, 1.9, 2.2, 2.5, 3]])
+_TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
 _LARGEST = np.array([100.0, 100.0, 1.0, 1000.0])
-_POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5)]
+_POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5), (0.4, 0.4, 0.4)]
 
 
 class Mix(NamedTuple):
@@ -81,6 +82,7 @@ class Mix(NamedTuple):
 class _Search:
     validation: Validation
     start: Trials  # The reference alone
+    goals: Sequence[Metric]
     cost: float  # What each mix is turned to
 
     def run(self, stage: str, mixes: Sequence[Mix]) -> Trials:
@@ -99,6 +101,12 @@ class _Search:
                 mixes = [mix.times(factor) for mix, factor in zip(mixes, factors.clip(1 / 6, 6), strict=True)]
         return mixes, found, tables
 
+    def best(self, mixes: Sequence[Mix], found: Array, compared: pd.DataFrame) -> Mix:
+        """The best balanced of `mixes`, the last rows of `compared`, leaving out any whose cost stayed far too high."""
+        affordable = np.zeros(len(compared), bool)
+        affordable[-len(mixes) :] = found <= max(1.5 * self.cost, found.min())
+        return mixes[best_balance(compared, self.goals, affordable) - len(compared)]
+
 
 def _mixes_of(alone: Sequence[Mix]) -> list[Mix]:
     """Ways to share the cost among the three knobs of the correction and one re-ranker."""
@@ -111,6 +119,13 @@ def _mixes_of(alone: Sequence[Mix]) -> list[Mix]:
             for share in [0.2, 0.45, 0.7]:
                 mixes.append(Mix(reranker.method, np.sqrt(1 - share) * popularity + np.sqrt(share) * reranker.knobs))
     return mixes
+
+
+def _path(timid: Mix, bold: Mix) -> list[Mix]:
+    """The reference, and a mix for each of `STRENGTHS`."""
+    corners = np.array([0 * bold.knobs, timid.knobs, bold.knobs, bold.times(STRENGTHS[-1]).knobs])
+    knobs = [np.interp([0, *STRENGTHS], [0, _TIMID, 1, STRENGTHS[-1]], knob) for knob in corners.T]
+    return [Mix(bold.method, row) for row in np.transpose(knobs)]
 
 
 def _ignore_order(goals: Sequence[Metric], validation: Validation, reference: Pipeline) -> bool:
@@ -129,25 +144,32 @@ def search_discovery(
     budget: float,  # The share of the reference's accuracy that may be lost
     methods: Sequence[str],  # The names of the re-rankers to try
 ) -> tuple[Trials, pd.DataFrame]:
-    """The reference and ever stronger settings of the best mix, with their `balance`; and all the trials."""
+    """The reference and ever bolder settings, with their `balance`; and all the trials."""
     validation = validation.knowing(reference.combiner)
     relevance = np.concatenate(validation.relevances(reference.combiner))
     correction = reference.correction.fit(stack_pools([pool.only([]) for pool in validation.pools]), relevance)
     reference = replace(reference, correction=correction, resort=_ignore_order(goals, validation, reference))
     start = validation.run("discovery", [reference], "Searching for discovery")
-    search = _Search(validation, start, cost=0.6 * max(budget, 0.01))
+    search = _Search(validation, start, goals, cost=0.6 * max(budget, 0.01))
 
     first_tries = np.diag([1, 0.2, 0.2, 1.0])
     knobs = [*(Mix(None, knobs) for knobs in first_tries[:3]), *(Mix(name, first_tries[3]) for name in methods)]
     alone, alone_costs, alone_tables = search.turn(knobs, tries=4)
     mixed, mixed_costs, mixed_tables = search.turn(_mixes_of(alone), tries=2)
     compared = pd.concat([start.table, alone_tables[-1], mixed_tables[-1]], ignore_index=True)
-    found = np.concatenate([alone_costs, mixed_costs])
-    affordable = np.append(False, found <= max(1.5 * search.cost, found.min()))
-    best = [*alone, *mixed][best_balance(compared, goals, affordable) - 1]
+    mixes = [*alone, *mixed]
+    bold = search.best(mixes, np.concatenate([alone_costs, mixed_costs]), compared)
 
-    steps = search.run("discovery", [best.times(strength) for strength in [0, *STRENGTHS]])
+    ranked = [mixes[row] for row in np.argsort(-balance(compared, goals)[1:].to_numpy(), kind="stable")]
+    search = replace(search, cost=search.cost * _TIMID**2)
+    weak, weak_costs, weak_tables = search.turn(
+        [mix.times(_TIMID) for mix in ranked if mix.method in (None, bold.method)][:12], tries=2
+    )
+    compared = pd.concat([compared, weak_tables[-1]], ignore_index=True)
+    timid = search.best(weak, weak_costs, compared)
+
+    steps = search.run("discovery", _path(timid, bold))
     compared = pd.concat([compared, steps.table[1:]], ignore_index=True)
     compared["balance"] = balance(compared, goals)
     steps.table["balance"] = [0.0, *compared["balance"][-len(STRENGTHS) :]]
-    return steps, pd.concat([*alone_tables[:-1], *mixed_tables[:-1], compared], ignore_index=True)
+    return steps, pd.concat([*alone_tables[:-1], *mixed_tables[:-1], *weak_tables[:-1], compared], ignore_index=True)
