@@ -9,10 +9,13 @@ import pandas as pd
 from scipy import sparse
 
 import noverec_nb as nr
-from noverec_nb.experiment.pool import Pool, Ranker, System
-from noverec_nb.experiment.search import Bench
+from noverec_nb.data.folds import Fold
+from noverec_nb.experiment.validation import Validation
 from noverec_nb.metrics.names import get_metrics
 from noverec_nb.metrics.rating_error import rating_error
+from noverec_nb.pipeline.combiners import Blend
+from noverec_nb.pipeline.pipeline import Pipeline
+from noverec_nb.pipeline.sources import Block, Candidates, Parts
 from noverec_nb.rerank.names import get_reranker
 from noverec_nb.scorers.ease import EASE
 from noverec_nb.scorers.factorisation import BiasedMF, SVDpp
@@ -49,7 +52,7 @@ def knn_top(given: Arrays) -> Call:
 
 def ease(given: Arrays) -> Call:
     data = dataset(given)
-    return lambda: recommend(EASE(ridge=300, decay=0).fit(replace(data)), data).items  # A copy has no cached matrix.
+    return lambda: recommend(EASE(ridge=300).fit(replace(data)), data).items  # A copy has no cached matrix.
 
 
 def rerank_arrays(given: Arrays) -> Call:
@@ -72,14 +75,15 @@ def evaluate(given: Arrays) -> Call:
 def trials(given: Arrays) -> Call:
     train, test, items, signals = dataset(given), dataset(given, "test"), given["pool"], ("a", "b", "c", "d")
     lists = nr.Lists(np.arange(len(items)), items, np.zeros(items.shape), train.user_ids, train.item_ids)
-    pool = Pool(lists, signals, given["values"], np.zeros(len(items), bool))
-    bench = Bench(pool, Ranker(train, 10, {"mmr": get_reranker(METHODS["mmr"])}), test, get_metrics(SEVEN, 10))
-    blends = [dict(zip(signals, weights, strict=True)) for weights in given["weights"]]
-    systems = [
-        System(blends[0], blend, method="mmr", diversity=diversity)
-        for blend, diversity in zip(blends, given["diversities"], strict=True)
+    parts, metrics = Parts(rerankers={"mmr": get_reranker(METHODS["mmr"])}), get_metrics(SEVEN, 10)
+    values = dict(zip(signals, given["values"].swapaxes(0, 1), strict=True))
+    pool = Block(parts, train, lists.users).pool(lists, values)
+    validation = Validation([Fold(train, lists.users, test, train)], [pool], [parts], metrics)
+    pipelines = [
+        Pipeline(Candidates(), Blend(dict(zip(signals, weights, strict=True))), method="mmr", diversity=diversity)
+        for weights, diversity in zip(given["weights"], given["diversities"], strict=True)
     ]
-    return lambda: bench.run("trials", systems, "Trying").table[[metric.label for metric in bench.metrics]]
+    return lambda: validation.run("trials", pipelines, "Trying").table[[metric.label for metric in metrics]]
 
 
 def factorise(given: Arrays) -> Call:

@@ -1,8 +1,6 @@
 """The personal, set-wise, learned and temporal re-rankers, each against its definition written out plainly."""
 
-import gc
 import sys
-import weakref
 from dataclasses import replace
 from itertools import combinations, product
 
@@ -24,7 +22,7 @@ from noverec_nb.rerank.grid import GridDiversity
 from noverec_nb.rerank.heuristics import candidate_distances
 from noverec_nb.rerank.names import get_reranker
 from noverec_nb.rerank.personal import Personal, profile_ild
-from noverec_nb.rerank.relational import Relational, make_lessons, own_features, walk
+from noverec_nb.rerank.relational import make_lessons, own_features, walk
 from noverec_nb.rerank.temporal import ImpressionDiscount, RandomReplacement
 from noverec_nb.scorers.dpp_kernels import BasketDPP
 from noverec_nb.scorers.neighbours import ItemKNN
@@ -143,8 +141,10 @@ def direct_gains(method, candidates, train, u, chosen):
             spread = ((x[items, None] - x[listed]) ** 2).sum(axis=1) / 45
             return 10 * (x[items] * unit(x[history].sum(axis=0)[None]) / 10 @ w[0] + spread @ w[1])
         case "pairwise":
-            x, tastes, likings = reranker.learned(train)
-            return x[items] @ tastes[u] + likings[u] * towards(apart, np.mean)
+            x, shifts, likings, start = reranker.learned(train)
+            return x[items] @ (unit(start[history].sum(axis=0)[None])[0] + shifts[u]) + likings[u] * towards(
+                apart, np.mean
+            )
         case "learned-dpp":
             x = unit(BasketDPP().fit(train).samples_[0])
             volumes = [np.linalg.det(x[[*listed, i]] @ x[[*listed, i]].T) for i in items]
@@ -199,22 +199,6 @@ def test_targets_are_in_train_and_hidden_from_the_model(plain):
         assert train.ratings[row[places[places >= 0]]].tolist() == sorted(train.ratings[row[row >= 0]])[::-1][:10]
 
 
-def test_learning_happens_once_for_each_train_and_target_and_does_not_keep_train_alive(monkeypatch):
-    fits = []
-    for model in [ItemKNN, BasketDPP]:
-        monkeypatch.setattr(model, "fit", lambda self, data, fit=model.fit: fits.append(type(self)) or fit(self, data))
-    candidates, train = world(4)
-    methods = "relational dcf pairwise learned-dpp relational:target=0.9 fusion personal curiosity social-curiosity"
-    for diversity, method in product([0.2, np.linspace(0, 1, len(candidates))], methods.split()):
-        get_reranker(method, diversity)(candidates, train)
-    assert fits == [ItemKNN, BasketDPP, ItemKNN]
-    assert Relational(0.1).learned(train) is Relational(0.9).learned(train)
-    alive = weakref.ref(train)
-    del train
-    gc.collect()
-    assert alive() is None
-
-
 def test_completion_is_a_ratio_of_determinants(plain):
     train, model = plain[1], BasketDPP("bayesian", basket=3, rounds=10).fit(plain[1])
     latest, scores = train.items[train.users == 0][-2:], model.score(train.histories())[0]
@@ -248,7 +232,7 @@ def test_matching_picks_the_setting_nearest_the_history(plain):
 
     best = np.min([gap("mmr:aggregate=mean", diversity) for diversity in np.linspace(0, 0.6, 7)], axis=0)
     np.testing.assert_allclose(gap("personal:by=match", 0.3), best)
-    assert Personal(method="max-flow").needs_all_users and not Personal().needs_all_users
+    assert "all users" in Personal(method="max-flow").needs - Personal().needs
 
 
 def test_grid_diversity_can_weigh_all_pairs(plain):

@@ -1,8 +1,6 @@
 """What holds for every re-ranker, and each against its definition or a peer."""
 
-import gc
 import re
-import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +12,7 @@ from scipy import sparse
 import noverec_nb as nr
 from noverec_nb.core.dataset import Dataset
 from noverec_nb.core.lists import Lists
+from noverec_nb.core.requests import requests_of
 from noverec_nb.data.splits import split_random
 from noverec_nb.experiment.statistics import interval
 from noverec_nb.metrics.names import get_metrics
@@ -25,7 +24,6 @@ from noverec_nb.rerank.mmr import MMR, MaxSum
 from noverec_nb.rerank.names import RERANKERS, get_reranker
 from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import recommend
-from noverec_nb.scorers.svd import SVD
 
 VARIANTS = [
     *("mmr:aggregate=mean:distance=jaccard", "maxsum:scale=minmax", "dpp:window=3", "ssd:window=2:stable=false"),
@@ -117,7 +115,7 @@ def test_a_list_depends_on_other_users_only_where_the_method_says_so(method, awk
         own = candidates.of_users(np.array([user]))
         listed = reranker(own.top(own.lengths[0]), train, 8).items[0]
         alone.append((listed == whole[user, : len(listed)]).all())
-    assert all(alone) != getattr(reranker, "needs_all_users", False)
+    assert all(alone) != ("all users" in reranker.needs)
 
 
 @pytest.mark.parametrize("method", ["mmr", "dpp", "binomial", "dum", "subprofile"])
@@ -131,7 +129,7 @@ def test_threads_and_blocks_change_nothing(method):
 @every_method
 def test_missing_inputs_are_named(method):
     (candidates, train), reranker = world(3), get_reranker(method)
-    needs, no_log = getattr(reranker, "needs", set()), train.take(np.arange(0))
+    needs, no_log = reranker.needs, train.take(np.arange(0))
     for data, lacks in [
         (no_log, {"train"}),
         (replace(train, features=None), {"features"}),
@@ -141,7 +139,7 @@ def test_missing_inputs_are_named(method):
             lists = reranker(candidates, data, 5)
         except nr.InputError as error:
             assert re.search(r"Pass .*(`train`|genres)", str(error))
-            assert lacks & needs or not needs  # What a method says it needs must be all that it needs.
+            assert lacks & needs  # What a method says it needs must be all that it needs.
         else:
             assert not lacks & needs and (lists.lengths == np.minimum(candidates.lengths, 5)).all()
 
@@ -165,19 +163,33 @@ def test_raw_scores_must_not_be_negative(spec):
         get_reranker(spec)(replace(candidates, scores=candidates.scores - 1), train)
 
 
-def test_a_model_is_fitted_once_for_each_train_and_does_not_keep_it_alive(monkeypatch):
-    fits = []
-    for model in [SVD, ItemKNN]:
-        monkeypatch.setattr(model, "fit", lambda self, data, fit=model.fit: fits.append(type(self)) or fit(self, data))
-    candidates, train = world(4)
-    for diversity in [0.2, 0.8]:
-        for method in ["entropy", "subprofile"]:
-            get_reranker(method, diversity)(candidates, train)
-    assert fits == [SVD, ItemKNN]
-    alive = weakref.ref(train)
-    del train
-    gc.collect()
-    assert alive() is None
+LEARNERS = [
+    *"relational dcf pairwise learned-dpp fusion entropy subprofile social-curiosity personal".split(),
+    *("personal:method=entropy", "coverage:objective=neighbour", "swap:distance=pearson", "swap:distance=explanation"),
+]
+
+
+@pytest.mark.parametrize("method", LEARNERS)
+def test_a_fitted_reranker_learns_nothing_more(method, monkeypatch):
+    (candidates, train), unfitted = world(4), get_reranker(method)
+    fitted, expected = unfitted.fit(train), unfitted.at(0.8)(candidates, train).items
+    assert unfitted._fit is None and replace(fitted)._fit is None
+    for learner in {type(unfitted), *RERANKERS.values()}:
+        monkeypatch.setattr(learner, "learn", lambda *_: pytest.fail("it learnt again"))
+    assert (fitted.at(0.8)(candidates, train).items == expected).all()
+    fitted(candidates, requests_of(train, np.arange(train.n_users)[::-1]))  # Other histories
+    with pytest.raises(nr.InputError, match="fitted on other items"):
+        fitted(candidates, replace(train, item_ids=train.item_ids + 1))
+
+
+@pytest.mark.parametrize("method", [*METHODS, "personal:by=match", "personal:by=ild", "swap:distance=pearson"])
+def test_a_request_gets_the_list_of_the_user_whose_history_it_has(method):
+    """Some users ask twice and others not at all, which must not change what is counted over everyone."""
+    (candidates, train), reranker = world(6), get_reranker(method, 0.6)
+    users = np.arange(24) if "all users" in reranker.needs else np.array([20, 9, 9, 1, 15, 15, 15, 7])
+    asked = requests_of(train, users)
+    offered = replace(candidates.of_users(users), users=np.arange(len(users)), user_ids=asked.user_ids)
+    assert (reranker(offered, asked, 5).items == reranker(candidates, train, 5).items[users]).all()
 
 
 @pytest.mark.parametrize("method", ["mmr", "maxsum", "dpp", "ssd", "novelty:measure=mono"])

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import noverec_nb as nr
 from noverec_nb.present import result as result_module
 from noverec_nb.present.cli import app
+from noverec_nb.present.explorer import Explorer
 
 ODD_IDS = ["<script>", "$x^$", "[red]", "=1+1", "007", "NA", 'a,"b"', "crème"]
 
@@ -42,14 +43,14 @@ def test_the_folder_has_the_promised_files_and_columns(made):
     folder, done = made
     columns = {
         "comparisons": "system reference metric difference low high verdict",
-        "lists": "system user_id item_id score rank",
-        "heldout": "split user_id item_id",
+        "lists": "system user_id item_id score rank timestamp",
+        "heldout": "split user_id item_id timestamp",
         "metrics": "system split NDCG@10 MRR@10 Precision@10 Recall@10 HitRate@10 MAP@10 NoveltyPop@10 ILD@10 "
         "Coverage@10 Gini@10",
     }
     assert {name: " ".join(pd.read_csv(folder / f"{name}.csv")) for name in columns} == columns
-    assert json.loads((folder / "run.json").read_text())["format"] == 1
-    assert len(list(folder.glob("figures/*.png"))) == 10
+    assert json.loads((folder / "run.json").read_text())["format"] == 2
+    assert len(list(folder.glob("figures/*.png"))) == 12
     assert done.stdout.startswith(nr.Result.load(folder).summary) and "note:" in done.stderr
 
 
@@ -58,7 +59,7 @@ def test_users_text_stays_text(made, tmp_path):
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page and "<script" not in page and "[red]$x^$&lt;b&gt;" in page
     assert "[red]$x^$<b>" in done.stdout
-    assert set(ODD_IDS) <= set(nr.Result.load(folder).lists["user_id"])
+    assert set(ODD_IDS) <= set(nr.Result.load(folder).heldout["user_id"])
     printed = pd.read_csv(StringIO(noverec("recommend", folder).stdout), dtype=str, keep_default_na=False)
     assert set(ODD_IDS) <= set(printed["user_id"]) and printed["title"].str.startswith("'=").all()
     noverec("recommend", folder, "--user", "=1+1", "--explain", "--out", tmp_path / "why.xlsx")
@@ -85,7 +86,7 @@ def test_an_interrupted_save_leaves_the_earlier_run_whole(made, shop_run, tmp_pa
         raise KeyboardInterrupt
 
     monkeypatch.setattr(*where, interrupted)
-    monkeypatch.setattr(result_module, "FIGURES", {"exposure": None} if where[1] == "render" else result_module.FIGURES)
+    monkeypatch.setattr(result_module, "figures_of", lambda run: ["exposure"])
     with pytest.raises(KeyboardInterrupt):
         shop_run.save(folder)
     assert contents(folder) == contents(made[0]) and list(tmp_path.iterdir()) == [folder]
@@ -115,7 +116,7 @@ def test_a_damaged_or_newer_run_is_refused(made, tmp_path):
     folder = shutil.copytree(made[0], tmp_path / "run")
     (folder / "data.npz").write_bytes(b"PK\x03\x04cut short")
     assert "damaged" in noverec("recommend", folder).stderr
-    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 1', '"format": 2'))
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 2', '"format": 3'))
     assert "Upgrade" in noverec("recommend", folder).stderr
 
 
@@ -123,8 +124,38 @@ def test_tune_prints_json_and_saves_lists(made, tmp_path):
     result = nr.Result.load(made[0])
     result.lists.query("system == 'accurate'").to_csv(tmp_path / "mine.csv", index=False)
     result.heldout.query("split == 'test'").to_csv(tmp_path / "held.csv", index=False)
-    log = result.data.to_frame().merge(result.heldout, how="left").query("split != 'test'")
-    log.drop(columns="split").to_csv(tmp_path / "train.csv", index=False)
+    log = result.data.to_frame()
+    log[log["timestamp"] < result.lists["timestamp"].min()].to_csv(tmp_path / "train.csv", index=False)
     files = ["--validation", tmp_path / "held.csv", "--train", tmp_path / "train.csv", "--out", tmp_path / "out.csv"]
     outcome = json.loads(noverec("tune", tmp_path / "mine.csv", *files, "--k", 3, "--json").stdout)
-    assert f"is {outcome['verdict']}" in outcome["summary"] and len(pd.read_csv(tmp_path / "out.csv")) == 900
+    assert f"is {outcome['verdict']}" in outcome["summary"]
+    assert len(pd.read_csv(tmp_path / "out.csv")) == 3 * result.info["data"]["test_requests"]
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """A run folder, less its report and figures, and the lists that its systems served. Commit 412764c wrote both."""
+    shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
+    return tmp_path / "run", pd.read_csv(tmp_path / "served.csv")
+
+
+def test_a_folder_of_format_1_opens_whole_and_is_not_changed(format_1, tmp_path):
+    folder, before = format_1[0], contents(format_1[0])
+    result, written = nr.Result.load(folder), json.loads((folder / "run.json").read_text())
+    assert written["format"] == 1 and result.notes == written["notes"]
+    for name in written["columns"]:
+        pd.testing.assert_frame_equal(getattr(result, name), pd.read_csv(folder / f"{name}.csv"), check_dtype=False)
+    assert result.summary.startswith("These figures look ahead") and result.roles.baseline == "itemknn"
+    assert nr.Result.load(result.save(tmp_path / "again")) == result and contents(folder) == before
+    shown = Explorer(result, result.pipeline("accurate")).values
+    stored = result.metrics.query("system == 'accurate' and split == 'validation'").iloc[0]
+    assert shown == pytest.approx(stored[list(shown)].to_dict())
+
+
+def test_a_folder_of_format_1_serves_the_lists_that_it_served(format_1):
+    folder, served = format_1
+    result = nr.Result.load(folder)
+    assert all(result.chosen[knob] for knob in ["novelty", "correction", "diversity"])
+    for system, expected in served.groupby("system"):
+        lists = result.recommender(system).recommend().drop(columns="title")
+        pd.testing.assert_frame_equal(lists, expected.drop(columns="system").reset_index(drop=True), rtol=1e-5)

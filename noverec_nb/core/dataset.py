@@ -85,11 +85,6 @@ class Dataset:
     def __post_init__(self) -> None:
         if any(column is not None and len(column) != len(self) for column in vars(self.interactions).values()):
             raise InputError(f"The columns of {self.name} differ in length. Give each one entry per interaction.")
-        backwards = self.users[1:] < self.users[:-1]
-        if self.timestamps is not None:
-            backwards |= (self.users[1:] == self.users[:-1]) & (self.timestamps[1:] < self.timestamps[:-1])
-        if backwards.any():
-            raise InputError(f"The rows of {self.name} are not in order of user and time. `nr.read` sorts a table.")
 
     def __len__(self) -> int:
         return len(self.users)
@@ -143,7 +138,12 @@ class Dataset:
 
     @cached_property
     def starts(self) -> Array:
-        """User `u`'s interactions lie at `starts[u]:starts[u + 1]`."""
+        """User `u`'s interactions lie at `starts[u]:starts[u + 1]`. Every history is found through this."""
+        backwards = self.users[1:] < self.users[:-1]
+        if self.timestamps is not None:
+            backwards |= (self.users[1:] == self.users[:-1]) & (self.timestamps[1:] < self.timestamps[:-1])
+        if backwards.any():
+            raise InputError(f"The rows of {self.name} are not in order of user and time. Call `ordered()` first.")
         return np.concatenate([[0], np.cumsum(self.activity)])
 
     @cached_property

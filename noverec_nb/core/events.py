@@ -89,5 +89,6 @@ def in_seconds(times: Array) -> Array | None:
         return np.asarray(times / ticks)
     if not len(times) or times.min() < 19000101 or times.max() > 21001231 or (times % 1).any():
         return None
-    days = pd.to_datetime(times.astype(np.int64), format="%Y%m%d", errors="coerce")
-    return None if days.hasnans else np.asarray(days.as_unit("s").astype("int64"), float)
+    distinct, which = np.unique(times, return_inverse=True)
+    days = pd.to_datetime(distinct.astype(np.int64).astype(str), format="%Y%m%d", errors="coerce")
+    return None if days.hasnans else np.asarray(days.as_unit("s").astype("int64"), float)[which]

@@ -114,7 +114,7 @@ class Replay(Protocol):
         returning = self.requests[self.requests["returning"]]
         if returning["window"].nunique() < len(self.starts):
             return 0
-        return min(returning["user"][returning["window"].isin(each)].nunique() for each in WINDOWS.values())
+        return min(int(returning["user"][returning["window"].isin(each)].nunique()) for each in WINDOWS.values())
 
     def _until_end_of(self, window: int) -> Dataset:
         return self.data if window == len(self.starts) else self.data.before(self.starts[window])

@@ -17,7 +17,7 @@ from ..core.dataset import Dataset
 from ..core.ids import find
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
-from ..core.lists import Lists, top_k
+from ..core.lists import Lists, pick, top_k
 from ..core.messages import InputError, check_count, counted, note
 from ..core.requests import table_of
 from ..data.columns import ColumnSpec
@@ -120,5 +120,5 @@ def blend(
     pool = _pooled(inputs.lists, inputs.train)
     # Rounding lets sums that are equal on paper tie.
     places, scores = top_k(Blend(shares).relevance(pool).round(12), k or pool.values.shape[2])
-    items = np.where(places >= 0, np.take_along_axis(pool.lists.items, places, axis=1), -1)
+    items = pick(pool.lists.items, places, -1)
     return table_of(replace(pool.lists, items=items, scores=scores), inputs.train)

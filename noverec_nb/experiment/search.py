@@ -51,7 +51,7 @@ def costs(trials: Trials, reference: Trials, doubt: float) -> Array:
     expected = 1 - trials.promises / reference.promises[0] if reference.promises[0] else np.zeros(len(trials.promises))
     measured, error = losses(trials, reference.accuracies[0])
     # A loss that rests on no hit at all has an error of 0, and is no measurement. One hit is the least it can miss by.
-    error = np.maximum(error, 1 / max(np.count_nonzero(reference.accuracies[0]), 1))
+    error = np.maximum(error, 1 / (np.count_nonzero(reference.accuracies[0]) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
 # %% ../../nbs/07_experiment/09_search.ipynb #5d54bae3

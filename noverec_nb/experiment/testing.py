@@ -33,7 +33,9 @@ def _serve(shared: tuple[Sequence[Pipeline], Parts, Fold], users: Array) -> list
 
 def lists_in(fold: Fold, pipelines: Sequence[Pipeline], parts: Parts, users: Array) -> list[Lists]:
     """Each pipeline's lists for these requests of a fold, with `parts` that are fitted on it."""
-    by_pipeline = zip(*spread(_serve, (pipelines, parts, fold), chunks(users), "Making lists"), strict=True)
+    by_pipeline = zip(
+        *spread(_serve, (pipelines, parts, fold), chunks(users, fold.asked.n_items), "Making lists"), strict=True
+    )
     joined = (map(np.concatenate, zip(*blocks, strict=True)) for blocks in by_pipeline)
     return [Lists(users, items, scores, fold.asked.user_ids, fold.asked.item_ids) for items, scores in joined]
 

@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..core.interfaces import Metric, average
 from ..core.kernels import Array
+from ..core.lists import pick
 from ..data.folds import Fold, Protocol, people
 from .execution import spread
 from .statistics import Measurements, means
@@ -50,8 +51,7 @@ class Trials:
 
 
 def _promises(ranked: Ranked, relevance: Array, pool: Pool) -> Array:
-    counted = (ranked.places >= 0) & ~pool.fixed[:, None]
-    listed = np.where(counted, np.take_along_axis(relevance, ranked.places, axis=1), 0)
+    listed = pick(relevance, ranked.places, 0) * ~pool.fixed[:, None]
     return np.asarray((listed * rank_discount("log", listed.shape[1])).sum(axis=1))
 
 
@@ -142,7 +142,9 @@ def validations(
     folds, by_fold, rerankers = [fold for fold in protocol.folds("validation") if len(fold.users)], [], []
     for fold in folds:
         fitted = parts.fit(fold.train, "Fitting")
-        blocks = spread(_pools, (sources, fitted, fold), chunks(fold.users), "Scoring the validation")
+        blocks = spread(
+            _pools, (sources, fitted, fold), chunks(fold.users, fold.asked.n_items), "Scoring the validation"
+        )
         by_fold.append([stack_pools(pools) for pools in zip(*blocks, strict=True)])
         rerankers.append(Parts(rerankers=fitted.rerankers))
     return {

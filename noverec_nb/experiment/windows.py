@@ -46,7 +46,8 @@ class Window:
         if model not in self._pools:
             parts = Parts({model: get_scorer(model)}).fit(self.past)
             blocks = in_parallel(
-                lambda users: pools_of([pipeline.source], parts, self.past, users)[0], chunks(self.users)
+                lambda users: pools_of([pipeline.source], parts, self.past, users)[0],
+                chunks(self.users, self.past.n_items),
             )
             self._pools[model] = stack_pools(blocks)
         if reranker is not None:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..core.ids import find
 from ..core.kernels import Array, kernel, over_rows
-from ..core.lists import top_k
+from ..core.lists import pick, top_k
 from .sources import Pool
 from ..scorers.bayes import prior_factor
 
@@ -29,7 +29,7 @@ def _correct(start: int, stop: int, items: Array, relevance: Array, factor: Arra
 def measure_exposure(pool: Pool, relevance: Array) -> pd.Series:
     """By item id: the relevance collected in the requests' top 100, relative to that of a typical top-ten item."""
     places, scores = top_k(relevance, 100)
-    items, listed = np.take_along_axis(pool.lists.items, places, axis=1), (places >= 0) & ~pool.fixed[:, None]
+    items, listed = pick(pool.lists.items, places, -1), (places >= 0) & ~pool.fixed[:, None]
     # Adding 1, a top score, keeps an item that no request was offered from being divided by 0.
     collected = 1.0 + np.bincount(items[listed], scores[listed], len(pool.lists.item_ids))
     leading = np.log(collected[items[:, :10][listed[:, :10]]])

@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import Array, in_parallel
-from ..core.lists import Lists, stack, top_k
+from ..core.lists import Lists, pick, stack, top_k
 from ..data.folds import sample_users
 from .chances import Chances
 from .combiners import Blend, Combiner
@@ -35,10 +35,6 @@ class Ranked(NamedTuple):
 
     lists: Lists
     places: Array  # Requests by ranks; -1 as padding
-
-
-def _pick(values: Array, places: Array, padding: float) -> Array:
-    return np.where(places >= 0, np.take_along_axis(values, places, axis=1), values.dtype.type(padding))
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,25 +72,25 @@ class Pipeline:
         """What the re-ranker chooses from: the best items by corrected score."""
         depth = self.k if self.reranker is None else n_candidates(self.k)
         places, scores = top_k(self.correction(pool, relevance), depth)
-        return Ranked(replace(pool.lists, items=_pick(pool.lists.items, places, -1), scores=scores), places)
+        return Ranked(replace(pool.lists, items=pick(pool.lists.items, places, -1), scores=scores), places)
 
     def rank(self, pool: Pool, relevance: Array, asked: Dataset, candidates: Ranked | None = None) -> Ranked:
         """The final lists. An item takes the score of the rank that it moves to, so that scores still fall."""
         offered, places = candidates or self.candidates(pool, relevance)
         k = min(self.k, places.shape[1])
         reranker = self.reranker
-        places = places[:, :k].copy() if reranker is None else _pick(places, reranker.choose(offered, asked, k), -1)
+        places = places[:, :k].copy() if reranker is None else pick(places, reranker.choose(offered, asked, k), -1)
         if self.resort:
-            order = np.lexsort([places, -_pick(relevance, places, -np.inf)])
+            order = np.lexsort([places, -pick(relevance, places, -np.inf)])
             places = np.take_along_axis(places, order, axis=1)
         places[pool.fixed] = np.where(pool.lists.items[pool.fixed, :k] >= 0, np.arange(k), -1)
         scores = np.where(pool.fixed[:, None], pool.lists.scores[:, :k], offered.scores[:, :k])
-        items = _pick(pool.lists.items, places, -1)
+        items = pick(pool.lists.items, places, -1)
         return Ranked(replace(pool.lists, items=items, scores=np.where(items >= 0, scores, np.nan)), places)
 
     def __call__(self, asked: Dataset, users: Array, candidates: Lists | None = None) -> Lists:
         """The lists of these users or requests. The pipeline must be fitted."""
-        jobs = chunks(users)
+        jobs = chunks(users, asked.n_items)
         return stack(in_parallel(lambda chunk: serve([self], self.parts, asked, chunk, candidates)[0], jobs))
 
     def with_length(self, k: int) -> Self:
@@ -111,9 +107,11 @@ class Pipeline:
         return weights | knobs | {"method": self.method, "diversity": self.diversity}
 
 # %% ../../nbs/06_pipeline/05_pipeline.ipynb #2e0b99c2
-def chunks(users: Array) -> list[Array]:
-    """`users` in jobs of 256, whatever the machine."""
-    return np.split(np.asarray(users), np.arange(256, len(users), 256))
+def chunks(users: Array, n_items: int) -> list[Array]:
+    """`users` in jobs of about 256, each a whole number of blocks. The size does not depend on the machine."""
+    blocks = user_blocks(users, n_items)
+    size = max(256 // max(len(blocks[0]), 1), 1)
+    return [np.concatenate(blocks[start : start + size]) for start in range(0, len(blocks), size)]
 
 
 def pools_of(

@@ -14,7 +14,7 @@ from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array
-from ..core.lists import Lists
+from ..core.lists import Lists, pick
 from .pipeline import Pipeline, Ranked, pools_of
 from .sources import Pool
 from ..rerank.explain import explain
@@ -83,7 +83,7 @@ def _shares(pipeline: Pipeline, pool: Pool, candidates: Ranked, final: Ranked) -
     """By name, requests by ranks: the parts of each listed item's score."""
 
     def of_listed(values: Array, places: Array = final.places) -> Array:
-        return np.take_along_axis(values, places, axis=1)
+        return pick(values, places, 0)
 
     factors = pipeline.correction.factors(len(pool.lists.item_ids))[final.lists.items]
     shares = {name: of_listed(share) * factors for name, share in pipeline.combiner.shares(pool).items()}

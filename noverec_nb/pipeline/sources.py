@@ -17,7 +17,7 @@ import numpy as np
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Reranker, Scorer
 from ..core.kernels import Array
-from ..core.lists import Lists, stack, top_k
+from ..core.lists import Lists, pick, stack, top_k
 from ..core.requests import pauses_of
 from ..rerank.shared import unit_scores
 from ..scorers.hybrid import Signal, fit_all, weighted_sum
@@ -125,7 +125,7 @@ class Block:
     def pool(self, lists: Lists, values: Mapping[str, Array], fallback: bool = True) -> Pool:
         """Make a pool of these items and signal values."""
         if "popularity" in self.parts.following:
-            popularity = np.take_along_axis(self.signal("popularity").scores, lists.items, axis=1).clip(0).astype(float)
+            popularity = pick(self.signal("popularity").scores, lists.items, 0).astype(float)
         else:
             popularity = lists.lookup(relative_popularity(self.asked), padding=0)
         lengths = self.asked.activity[self.users]

@@ -67,7 +67,7 @@ class Entropy(Greedy):
             vectors = item_directions(train, self.factors)
         elif np.ndim(vectors) != 2 or len(vectors) != train.n_items or not np.isfinite(vectors).all():
             raise InputError(f"`vectors` must be a finite matrix with a row for each of the {train.n_items} items.")
-        return np.ascontiguousarray(vectors, float) / self.sigma
+        return np.ascontiguousarray(np.divide(vectors, self.sigma), float)
 
     def prepare(self, candidates: Lists, train: Dataset, k: int) -> tuple[Array, Array, Array]:
         """The item vectors and the histories."""

@@ -182,7 +182,7 @@ class PM2(XQuAD):
 
     focus: float = 0.5  # The weight of the genre that has the turn
     alpha: float = 0.5  # The weight of the user's own history in the votes, against everyone's
-    reads = ("features", "train")
+    reads: ClassVar[tuple[str, ...]] = ("features", "train")
     because = "it fills the share due to "
 
     def __post_init__(self) -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Scorer
 from ..core.kernels import Array, in_parallel, kernel
+from ..core.lists import pick
 from ..core.messages import InputError
 from .recommend import allowed_items, allowed_scores
 
@@ -62,7 +63,7 @@ class Signal(NamedTuple):
     def values(self, items: Array) -> Array:
         """The scaled scores of some items for each user, as float32."""
         values = np.zeros(items.shape, np.float32)
-        _add(values, 1.0, np.take_along_axis(self.scores, items, axis=1), self.origins, self.units)
+        _add(values, 1.0, pick(self.scores, items, -np.inf), self.origins, self.units)
         return values
 
 

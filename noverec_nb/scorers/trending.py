@@ -139,7 +139,9 @@ class SinceLastVisit(Trending):
         """Two imagined old interactions keep an item with a single new one from getting 1."""
         line = self.timeline_
         now, then = (self._at(moments, relative=False) for moments in [line.now(histories), line.last_visit(histories)])
-        return np.asarray((now - then) / (now + 2))
+        np.subtract(now, then, out=then)
+        now += 2
+        return np.asarray(np.divide(then, now, out=then))
 
 # %% ../../nbs/03_scorers/19_trending.ipynb #55a23d5f
 class NewItems(Scorer):
