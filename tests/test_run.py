@@ -108,9 +108,7 @@ def test_discovery_is_the_last_rung_that_passed(shop, budget):
     goals = ["NoveltyPop@10", "ILD@10", "Coverage@10"]
     gain = on(result, "test").loc["discovery", goals] - on(result, "test").loc["accurate", goals]
     assert (gain > 0).all() if budget else (gain == 0).all()
-    by_name = [
-        result.recommender(name).recommend("u1") for name in [f"rung-{chosen}", "discovery", test["system"].iloc[-1]]
-    ]
+    by_name = [result.recommender(name).recommend("u1") for name in [f"rung-{chosen}", "discovery", "rung-1"]]
     assert by_name[0].equals(by_name[1]) and not by_name[0].equals(by_name[2])
 
 

@@ -31,7 +31,7 @@ def made(shop, tmp_path_factory):
     """A run on files in which the most popular items, and some users, have ids and titles that look like markup."""
     home, odd = tmp_path_factory.mktemp("made"), dict(enumerate(ODD_IDS))
     log, items = (table.assign(item_id=table["item_id"].map(lambda item: odd.get(item, f"i{item}"))) for table in shop)
-    log["user_id"] = log["user_id"].replace({f"u{at}": text for at, text in odd.items()})
+    log["user_id"] = log["user_id"].replace({f"u{280 + at}": text for at, text in odd.items()})
     log.to_csv(home / "[red]$x^$<b>.csv", index=False)
     items.assign(title="=<script>$x^$" + items["title"]).to_csv(home / "items.csv", index=False)
     done = noverec("run", home / "[red]$x^$<b>.csv", "--items", home / "items.csv", "--out", home / "run")
@@ -50,7 +50,7 @@ def test_the_folder_has_the_promised_files_and_columns(made):
     }
     assert {name: " ".join(pd.read_csv(folder / f"{name}.csv")) for name in columns} == columns
     assert json.loads((folder / "run.json").read_text())["format"] == 2
-    assert len(list(folder.glob("figures/*.png"))) == 12
+    assert len(list(folder.glob("figures/*.png"))) == 13
     assert done.stdout.startswith(nr.Result.load(folder).summary) and "note:" in done.stderr
 
 
@@ -59,7 +59,7 @@ def test_users_text_stays_text(made, tmp_path):
     page = (folder / "report.html").read_text(encoding="utf-8")
     assert "&lt;script&gt;" in page and "<script" not in page and "[red]$x^$&lt;b&gt;" in page
     assert "[red]$x^$<b>" in done.stdout
-    assert set(ODD_IDS) <= set(nr.Result.load(folder).heldout["user_id"])
+    assert set(ODD_IDS) <= set(nr.Result.load(folder).lists["user_id"])
     printed = pd.read_csv(StringIO(noverec("recommend", folder).stdout), dtype=str, keep_default_na=False)
     assert set(ODD_IDS) <= set(printed["user_id"]) and printed["title"].str.startswith("'=").all()
     noverec("recommend", folder, "--user", "=1+1", "--explain", "--out", tmp_path / "why.xlsx")
@@ -120,6 +120,27 @@ def test_a_damaged_or_newer_run_is_refused(made, tmp_path):
     assert "Upgrade" in noverec("recommend", folder).stderr
 
 
+@pytest.mark.parametrize("name", ["lists.csv", "metrics.csv", "data.npz", "data.json"])
+def test_a_cut_or_swapped_file_is_noticed(made, shop_run, tmp_path, name):
+    folder = shutil.copytree(made[0], tmp_path / "run")
+    (other := tmp_path / "other").mkdir()
+    shop_run.write(other)
+    lines = (folder / name).read_bytes().splitlines(keepends=True)
+    (folder / name).write_bytes(b"".join(lines[:-3]) if name.endswith("csv") else (other / name).read_bytes())
+    with pytest.raises(nr.InputError, match=f"damaged.*{name}"):
+        nr.Result.load(folder)
+
+
+def test_saving_over_another_kind_of_run_leaves_none_of_its_files_and_all_of_yours(made, tmp_path):
+    folder, result = shutil.copytree(made[0], tmp_path / "run"), nr.Result.load(made[0])
+    (folder / "tuned.csv").write_text("mine")
+    lists, targets = result.lists.query("system == 'accurate'"), result.heldout.query("split == 'test'")
+    tuning = nr.tune(lists, targets, result.data.before(lists["timestamp"].min()), k=3)
+    assert nr.Result.load(tuning.save(folder)) == tuning and not (folder / "figures/hybrid.png").exists()
+    result.save(folder)
+    assert contents(folder) == contents(made[0]) | {Path("tuned.kept.csv"): b"mine"}
+
+
 def test_tune_prints_json_and_saves_lists(made, tmp_path):
     result = nr.Result.load(made[0])
     result.lists.query("system == 'accurate'").to_csv(tmp_path / "mine.csv", index=False)
@@ -144,7 +165,7 @@ def test_a_folder_of_format_1_opens_whole_and_is_not_changed(format_1, tmp_path)
     result, written = nr.Result.load(folder), json.loads((folder / "run.json").read_text())
     assert written["format"] == 1 and result.notes == written["notes"]
     for name in written["columns"]:
-        pd.testing.assert_frame_equal(getattr(result, name), pd.read_csv(folder / f"{name}.csv"), check_dtype=False)
+        assert getattr(result, name).to_csv(index=False, lineterminator="\r\n").encode() == before[Path(f"{name}.csv")]
     assert result.summary.startswith("These figures look ahead") and result.roles.baseline == "itemknn"
     assert nr.Result.load(result.save(tmp_path / "again")) == result and contents(folder) == before
     shown = Explorer(result, result.pipeline("accurate")).values

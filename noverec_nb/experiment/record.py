@@ -25,8 +25,8 @@ from scipy import sparse
 from ..core.dataset import Dataset
 from ..core.events import Events
 from ..core.ids import hash_ids
-from ..core.messages import InputError
-from .formats import upgrade
+from ..core.messages import InputError, note
+from .formats import files_of, upgrade
 from .plan import Roles
 
 # %% ../../nbs/07_experiment/14_record.ipynb #9b695fd8
@@ -97,6 +97,18 @@ def _read_json(path: Path) -> Any:
     return json.loads(path.read_text(encoding="utf-8"))
 
 
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check_files(folder: Path, files: Mapping[str, str]) -> None:
+    """Refuse a table or data file that is not the one that was written. The report and figures are not read."""
+    for name in [name for name in files if name.endswith((".csv", ".npz", ".json"))]:
+        if _digest(folder / name) != files[name]:
+            raise ValueError(f"{name} is not as the run wrote it")
+
+
 def _read_table(path: Path, types: Mapping[str, str], data: Dataset) -> pd.DataFrame:
     ids = {name: known for name, known in [("user_id", data.user_ids), ("item_id", data.item_ids)] if name in types}
     # Floats are read as text first, since pandas' own parser may be off in the last digit.
@@ -150,7 +162,7 @@ class Record:
         return tables and exposures and self.info == other.info and checksum(self.data) == checksum(other.data)
 
     def write(self, folder: Path) -> None:
-        """Write the tables and the data into an existing folder."""
+        """Write the tables and the data into a folder. `run.json` comes last, and lists every file that is there."""
         for name, table in self.tables().items():
             table.to_csv(folder / f"{name}.csv", index=False, lineterminator="\r\n")
         arrays, words = _take_apart(self.data)
@@ -158,7 +170,9 @@ class Record:
         np.savez(folder / "data.npz", allow_pickle=False, **arrays, **exposure)
         _write_json(folder / "data.json", words)
         types = {name: table.dtypes.astype(str).to_dict() for name, table in self.tables().items()}
-        _write_json(folder / "run.json", self.info | {"columns": types})
+        paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != "run.json")
+        files = {path.relative_to(folder).as_posix(): _digest(path) for path in paths}
+        _write_json(folder / "run.json", self.info | {"columns": types, "files": files})
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
@@ -173,6 +187,7 @@ class Record:
         if info["format"] > FORMAT:
             raise InputError(f"{folder} has format {info['format']}; this version reads {FORMAT}. Upgrade noverec_nb.")
         try:
+            _check_files(folder, info.pop("files", {}))
             with np.load(folder / "data.npz", allow_pickle=False) as arrays:
                 data = _put_together(arrays, _read_json(folder / "data.json"))
                 exposure = pd.Series(arrays["exposure"], data.item_ids) if "exposure" in arrays else None
@@ -206,6 +221,20 @@ def check_destination(folder: str | PathLike[str]) -> Path:
     return path
 
 
+def _carry_over(old: Path, new: Path) -> None:
+    """Copy into `new` what the run in `old` did not write. A file whose name is taken gets ".kept" in its name."""
+    written = {"run.json", *files_of(_read_json(old / "run.json"))} if is_run(old) else set()
+    for path in sorted(old.rglob("*")):
+        name, copy = path.relative_to(old).as_posix(), new / path.relative_to(old)
+        if path.is_dir() and not path.is_symlink():
+            copy.mkdir(exist_ok=True)
+        elif name not in written:
+            while copy.exists():
+                copy = copy.with_stem(f"{copy.stem}.kept")
+                note(f"The name {name} is taken in the new run, so your file is kept as {copy.name}.")
+            shutil.copy2(path, copy, follow_symlinks=False)
+
+
 @contextmanager
 def replacing(folder: str | PathLike[str]) -> Iterator[Path]:
     """Give a folder to write into, which takes the place of `folder` if the block ends without an error."""
@@ -217,11 +246,7 @@ def replacing(folder: str | PathLike[str]) -> Iterator[Path]:
         new.mkdir()
         yield new
         if path.exists():
-            for kept in sorted(path.rglob("*")):
-                if not (copy := new / kept.relative_to(path)).exists():
-                    copy.mkdir() if kept.is_dir() and not kept.is_symlink() else shutil.copy2(
-                        kept, copy, follow_symlinks=False
-                    )
+            _carry_over(path, new)
             path.rename(old)
         new.rename(path)
     finally:

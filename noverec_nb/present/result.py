@@ -82,7 +82,6 @@ class Result(Record):
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the run folder, whole or not at all, and return the path of its report."""
         with replacing(folder) as draft:
-            self.write(draft)
             note_formulas(
                 pd.concat([table[["user_id", "item_id"]] for table in (self.lists, self.heldout)]),
                 "import the run's CSV files as text",
@@ -94,6 +93,7 @@ class Result(Record):
                 (draft / "figures" / f"{name}.png").write_bytes(wide[name])
                 progress("Drawing", done, len(names))
             (draft / "report.html").write_text(render(self, wide, narrow), encoding="utf-8")
+            self.write(draft)
         return Path(folder, "report.html")
 
     def pipeline(
