@@ -54,8 +54,8 @@ class Roles:
 # %% ../../nbs/07_experiment/13_plan.ipynb #133c7117
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
-    "Miscalibration": "calibrated:scale=raw",
-    "SRecall": "coverage:scale=raw",
+    "Miscalibration": "calibrated",
+    "SRecall": "coverage",
     "BinomialDiversity": "binomial:scale=raw",
     "EPD": "novelty:measure=pd:scale=raw",
 }
