@@ -45,6 +45,8 @@ website:
             contents: 04_metrics/*.ipynb
           - section: Re-rankers
             contents: 05_rerank/*.ipynb
+          - section: The pipeline
+            contents: 06_pipeline/*.ipynb
           - section: Experiments
             contents: 07_experiment/*.ipynb
           - section: Interactive recommendation

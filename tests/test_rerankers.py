@@ -409,11 +409,10 @@ def test_dpp_fills_the_list_when_its_kernel_is_singular():
 
 
 AIMS = {
-    **dict.fromkeys(["mmr", "maxsum", "dpp", "ssd", "novelty:measure=mono", "entropy"], "ILD"),
+    **dict.fromkeys(["mmr", "maxsum", "dpp", "ssd", "novelty:measure=mono", "entropy", "dum"], "ILD"),
     **dict.fromkeys(["xquad", "rxquad"], "ERR-IA"),
-    **dict.fromkeys(["pm2", "dum", "coverage:objective=category"], "CPR"),
-    # IA-Select splits an item's weight among its genres, as calibration does and ERR-IA does not.
-    **dict.fromkeys(["calibrated", "iaselect"], "Miscalibration"),
+    **dict.fromkeys(["pm2", "coverage:objective=category"], "CPR"),
+    **{"calibrated": "Miscalibration", "iaselect": "NDCG-IA"},
     **{"novelty": "EPC", "novelty:measure=fd": "EFD", "novelty:measure=pd": "EPD"},
     **{"binomial": "BinomialDiversity", "coverage": "SRecall", "bayes": "Coverage"},
 }
@@ -428,14 +427,18 @@ def movielens(real_data):
 @pytest.mark.parametrize("method", AIMS)
 def test_on_movielens_each_raises_the_metric_it_aims_at(method, movielens):
     (candidates, train, test), (metric,) = movielens, get_metrics(AIMS[method])
+    if method == "iaselect":  # It is made for items of one category, so each film keeps only its rarest genre.
+        flags = train.features.toarray()
+        train = replace(
+            train, features=sparse.csr_array(np.eye(flags.shape[1])[(flags / flags.sum(axis=0)).argmax(axis=1)])
+        )
     lists = get_reranker(method, 1.0 if method == "dum" else 0.5)(candidates, train)  # DUM's quotas bind late.
-    if method == "entropy":  # Its variety is in the factors, not in the genres.
-        train = replace(train, features=sparse.csr_array(item_directions(train, 16)))
     change = metric.better * (metric(lists, train, test) - metric(candidates, train, test))
     assert (interval(change).low if np.ndim(change) else change) > 0, interval(change)
 
 
 def test_on_movielens_sub_profiles_are_better_served(movielens):
-    # No metric sees sub-profiles. The gains of a list add up to the chance that it serves the taste of the moment.
+    # This is its own objective; the map of the methods judges it on ERR-IA.
+    # The gains of a list add up to the chance that it serves the taste of the moment.
     before, after = (get_reranker("subprofile", d).trace(*movielens[:2], 10).gain.sum(axis=1) for d in [0, 0.5])
     assert interval(after - before).low > 0

@@ -103,6 +103,7 @@ def test_discovery_is_the_last_rung_that_passed(shop, budget):
     assert validation["likely_loss"].clip(0).is_monotonic_increasing
     chosen, words = result.info["ladder"]["chosen"], test["verdict"][1:].dropna().tolist()
     assert words[:chosen] == ["kept"] * chosen and "kept" not in words[chosen:] and len(words) <= chosen + 1
+    assert (test["worst_loss"][1 : len(words) + 1] < budget).tolist() == [word == "kept" for word in words]
     assert (result.verdict, chosen > 0) == (("kept", True) if budget else ("undecided", False))
     assert on(result, "test").loc["discovery"].equals(test.loc[chosen, on(result, "test").columns].astype(float))
     goals = ["NoveltyPop@10", "ILD@10", "Coverage@10"]

@@ -109,6 +109,12 @@ class Replay(Protocol):
             f"{validation} on, and the test four windows from {test} on. Models are refitted before each window."
         )
 
+    @property
+    def sampled(self) -> bool:
+        """Is a test window full, so that a larger `most` would serve more users?"""
+        sizes = self.requests["window"].value_counts()
+        return any(sizes.get(window, 0) == self.most for window in WINDOWS["test"])
+
     def returning_users(self) -> int:
         """The users with a history in validation or in test, whichever has fewer; 0 if a window has none."""
         returning = self.requests[self.requests["returning"]]

@@ -18,12 +18,13 @@ from ..core.dataset import Dataset
 from ..core.messages import counted, note
 from ..core.requests import Requests, table_of
 from ..data.folds import Fold
+from ..data.replay import Replay
 from .ladder import Climb, climb, order_rungs
 from .options import Design
 from .plan import Plan, Roles
 from .record import FORMAT, Record, checksum, plain
 from .search import losses, search_discovery
-from .statistics import Measurements, compare, interval, means, with_jackknife
+from .statistics import Measurements, compare, means, with_jackknife, worst_loss
 from .testing import Scored, examples, score
 from .validation import Validation
 from .values import Values
@@ -94,21 +95,20 @@ def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
 
-def _ladder_table(choices: Choices, tested: Sequence[Measurements], climbed: Climb) -> pd.DataFrame:
+def _ladder_table(choices: Choices, tested: Sequence[Measurements], climbed: Climb, budget: float) -> pd.DataFrame:
     """Each rung on validation, and then on test. `loss` is a share of the reference's accuracy."""
     labels, names = list(tested[0]), [f"rung-{rung}" for rung in range(len(tested))]
     accuracy = [np.asarray(each[labels[0]]) for each in tested]
-    lost = [interval((accuracy[0] - each) / (accuracy[0].mean() or 1)) for each in accuracy]
+    lost = [1 - each.mean() / accuracy[0].mean() if accuracy[0].any() else np.nan for each in accuracy]
+    worst = [np.nan, *(worst_loss(each, accuracy[0], budget) for each in accuracy[1:])]
     words = [None, *(each.word for each in climbed.verdicts)]
-    on_test = pd.DataFrame(map(means, tested)).assign(
-        loss=[each.mean for each in lost], likely_loss=[each.high for each in lost], verdict=pd.Series(words)
-    )
+    on_test = pd.DataFrame(map(means, tested)).assign(loss=lost, worst_loss=worst, verdict=pd.Series(words))
     on_validation = choices.ladder[[*labels, "loss", "likely_loss", "balance"]]
     sides = {"validation": on_validation, "test": on_test}
     table = _stacked(
         {side: rows.join(choices.ladder[KNOBS]).assign(system=names) for side, rows in sides.items()}, "split"
     )
-    columns = ["system", "split", *labels, *KNOBS, "balance", "loss", "likely_loss", "verdict"]
+    columns = ["system", "split", *labels, *KNOBS, "balance", "loss", "likely_loss", "worst_loss", "verdict"]
     return table[columns].astype({"method": "str", "verdict": "str"})
 
 
@@ -161,6 +161,7 @@ def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
         "warnings": design.warnings,
         "test_users": requests["user"].nunique(),
         "test_requests": len(requests),
+        "sampled": isinstance(design.protocol, Replay) and design.protocol.sampled,
         "cold_users": 0 if scored.last.candidates is not None else np.count_nonzero(cold),
     }
 
@@ -186,7 +187,7 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> tupl
     scored = score(design.protocol, choices.systems | rungs, parts, plan.metrics)
     by_user, ladder = scored.values.by_user(), [roles.reference, *rungs]
     climbed = climb([np.asarray(by_user[name][accuracy]) for name in ladder], options.budget)
-    frontier = _ladder_table(choices, [by_user[name] for name in ladder], climbed)
+    frontier = _ladder_table(choices, [by_user[name] for name in ladder], climbed, options.budget)
 
     systems = choices.systems | {roles.chosen: choices.rungs[climbed.rung]}
     scored = _renamed(scored, {name: name for name in choices.systems} | {roles.chosen: ladder[climbed.rung]}, plan)

@@ -59,7 +59,8 @@ def _from_format_1(info: dict[str, Any], data: Dataset) -> dict[str, Any]:
     return info | {
         "format": 2,
         "options": options | {"split": split, "requests": None},
-        "data": info["data"] | {"split": split, "warnings": warnings, "test_requests": info["data"]["test_users"]},
+        "data": info["data"]
+        | {"split": split, "warnings": warnings, "sampled": False, "test_requests": info["data"]["test_users"]},
         "roles": _ROLES,
         "fallback": "popularity",
         "signals": {name: _with_decay(spec) for name, spec in info["signals"].items()},

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Measurements', 'JACKKNIFE_GROUPS', 'measure', 'means', 'Interval', 'interval', 'Pooled', 'with_jackknife',
-           'difference', 'Verdict', 'verdict', 'compare']
+           'difference', 'Verdict', 'worst_loss', 'verdict', 'compare']
 
 # %% ../../nbs/07_experiment/01_statistics.ipynb #4ec85676
 from collections.abc import Iterable, Mapping
@@ -88,21 +88,31 @@ class Verdict(NamedTuple):
     users_needed: float  # NaN unless undecided; NaN too if no number of users would do
 
 
+def _margins(system: Array, reference: Array, budget: float) -> Array:
+    """Each judged user's margin, and then those of the two imagined users."""
+    check_share("budget", budget)
+    judged = ~np.isnan(system - reference)
+    system, reference = system[judged], reference[judged]
+    hit = max(system.max(initial=0), reference.max(initial=0))
+    return np.append(system - (1 - budget) * reference, [hit, -hit])
+
+
+def worst_loss(system: Array, reference: Array, budget: float) -> float:
+    """The share of the reference's accuracy that may have been lost. The verdict is `kept` if it is under `budget`."""
+    return budget - interval(_margins(system, reference, budget)).low / (average(reference) or np.nan)
+
+
 def verdict(
     system: Array,  # Accuracy of each user
     reference: Array,  # The same users' accuracy under the reference system
     budget: float,  # The share of the reference's accuracy that may be lost
 ) -> Verdict:
     """Test whether `system` keeps `1 - budget` of the mean accuracy of `reference`."""
-    check_share("budget", budget)
-    judged = ~np.isnan(system - reference)
-    system, reference = system[judged], reference[judged]
-    hit = max(system.max(initial=0), reference.max(initial=0))
-    margins = np.append(system - (1 - budget) * reference, [hit, -hit])
+    margins = _margins(system, reference, budget)
     _, low, high = interval(margins)
     if low > 0 or high < 0:
         return Verdict("kept" if low > 0 else "lost", np.nan)
-    return Verdict("undecided", _users_needed(margins[:-2], hit))
+    return Verdict("undecided", _users_needed(margins[:-2], hit=margins[-2]))
 
 
 def _users_needed(margins: Array, hit: float) -> float:

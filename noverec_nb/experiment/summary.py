@@ -56,9 +56,9 @@ def _verdict(run: Record) -> str:
         return f"The verdict is {judged['verdict']}: the loss is shown to be {finding} the {budget}."
     if judged["users_needed"] is None:
         return f"The verdict on the {budget} is undecided."
-    more = ", or more `requests`," if run.info["data"]["split"] == "replay" else ""
-    needed = f"at the measured loss, about {judged['users_needed']:,.0f} test users{more} would decide it"
-    return f"The verdict on the {budget} is undecided: {needed}."
+    more = " A larger `requests` would test more of them." if run.info["data"]["sampled"] else ""
+    needed = f"at the measured loss, about {judged['users_needed']:,.0f} test users would decide it"
+    return f"The verdict on the {budget} is undecided: {needed}.{more}"
 
 
 def _gains(run: Record, test: pd.DataFrame) -> str:

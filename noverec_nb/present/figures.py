@@ -131,7 +131,7 @@ def _ladder(canvas: Canvas) -> None:
     }
     for label, (rows, colour, marker) in stages.items():
         if len(rows):
-            reach = rows["likely_loss"] - rows["loss"]
+            reach = [np.zeros(len(rows)), (rows["worst_loss"] - rows["loss"]).clip(0)]
             ax.errorbar(rows.index, rows["loss"], reach, color=colour, marker=marker, linestyle="", label=label)
     canvas.point(ax, chosen, rungs["loss"][chosen], run.roles.chosen, label=run.roles.chosen)
     _loss_axis(canvas, ax)
@@ -300,7 +300,9 @@ FIGURES = {
         _frontier, "Accuracy against each goal, on test. The green line runs through ever bolder settings."
     ),
     "ladder": Kind(
-        _ladder, "Each rung's loss of accuracy on test, with its 95% interval.", lambda run: run.info["ladder"]
+        _ladder,
+        "Each rung's loss on test. Its bar reaches up to the worst loss that the test cannot rule out.",
+        lambda run: run.info["ladder"],
     ),
     "windows": Kind(
         _windows,

@@ -43,7 +43,7 @@ def _ladder_table(run: Record) -> pd.DataFrame:
     if run.info["ladder"] is None:
         return test[["system", *_key_labels(run)]].join(knobs)
     outcome = pd.DataFrame(
-        {"verdict": test["verdict"], "loss": _percent(test["loss"]), "up to": _percent(test["likely_loss"])}
+        {"verdict": test["verdict"], "loss": _percent(test["loss"]), "at worst": _percent(test["worst_loss"])}
     )
     return test[["system"]].join([outcome, test[_key_labels(run)], knobs])
 
