@@ -15,21 +15,25 @@ from rectools.models import SASRecModel
 
 from .worker import Arrays, table
 
-# About the sizes of the MovieLens model of Kang and McAuley (2018), with a full softmax for their sampled loss.
-SETTINGS = {"n_blocks": 2, "n_heads": 1, "n_factors": 64, "session_max_len": 200, "dropout_rate": 0.2}
+# The best of six on the validation of MovieLens 100K, among lengths of 20 to 200 and 64 or 256 factors
+SETTINGS = {"n_blocks": 2, "n_heads": 1, "n_factors": 64, "session_max_len": 50}
 TRAINING = {"loss": "softmax", "lr": 0.003, "batch_size": 32, "deterministic": True}
-STEP, PATIENCE, MOST = 10, 3, 300  # Epochs between looks at the validation; looks without a gain; epochs in all
+DROPOUTS = (0.2, 0.5)
+STEP, PATIENCE, MOST = 3, 3, 150  # Epochs between looks at the validation; looks without a gain; epochs in all
 
 
 def dataset(given: Arrays, name: str) -> Dataset:
     """The rows are in order of time, so their positions serve as times."""
     rows = table(given, name)
+    if name.endswith("train"):  # SASRec learns only from a user's latest rows, so a long history is cut into several.
+        piece = rows.groupby("user_id").cumcount(ascending=False) // SETTINGS["session_max_len"]
+        rows = rows.assign(user_id=rows.groupby([rows["user_id"], piece]).ngroup())
     return Dataset.construct(rows.assign(weight=1.0, datetime=pd.to_datetime(np.arange(len(rows)), unit="s")))
 
 
-def new_model(epochs: int) -> SASRecModel:
+def new_model(dropout: float, epochs: int) -> SASRecModel:
     seed_everything(0, verbose=False)
-    return SASRecModel(**SETTINGS, **TRAINING, epochs=epochs)
+    return SASRecModel(**SETTINGS, **TRAINING, dropout_rate=dropout, epochs=epochs)
 
 
 def lists(model: SASRecModel, asked: Dataset) -> pd.DataFrame:
@@ -45,14 +49,15 @@ def ndcg(recs: pd.DataFrame, targets: pd.DataFrame, owners: np.ndarray) -> float
     return float((found.reindex(requests, fill_value=0) / ideal).groupby(owners[requests]).mean().mean())
 
 
-def best_epochs(given: Arrays) -> int:
+def best_epochs(given: Arrays, dropout: float) -> tuple[float, float, int]:
+    """The best validation NDCG with this dropout, the dropout, and the epochs that reach it."""
     train, asked = dataset(given, "validation_train"), dataset(given, "validation_asked")
-    model, scores = new_model(STEP), []
+    model, scores = new_model(dropout, STEP), []
     while STEP * len(scores) < MOST and (not scores or len(scores) - 1 - np.argmax(scores) < PATIENCE):
         model.fit_partial(train, min_epochs=STEP, max_epochs=STEP)
         scores.append(ndcg(lists(model, asked), table(given, "validation_targets"), given["validation_users"]))
-        print(f"{STEP * len(scores)} epochs: validation NDCG@10 {scores[-1]:.4f}", file=sys.stderr, flush=True)
-    return STEP * (1 + int(np.argmax(scores)))
+        print(f"Dropout {dropout}, {STEP * len(scores)} epochs: NDCG@10 {scores[-1]:.4f}", file=sys.stderr, flush=True)
+    return max(scores), dropout, STEP * (1 + int(np.argmax(scores)))
 
 
 if __name__ == "__main__":
@@ -61,9 +66,14 @@ if __name__ == "__main__":
     folder, start = Path(sys.argv[1]), time.process_time()
     with np.load(folder / "input.npz") as arrays:
         given = dict(arrays)
-    epochs = best_epochs(given)
+    _, dropout, epochs = max(best_epochs(given, dropout) for dropout in DROPOUTS)
     chosen = time.process_time()
-    recs = lists(new_model(epochs).fit(dataset(given, "test_train")), dataset(given, "test_asked"))
-    figures = {"epochs": epochs, "choosing_cpu_seconds": chosen - start, "cpu_seconds": time.process_time() - chosen}
+    recs = lists(new_model(dropout, epochs).fit(dataset(given, "test_train")), dataset(given, "test_asked"))
+    figures = {
+        "dropout": dropout,
+        "epochs": epochs,
+        "choosing_cpu_seconds": chosen - start,
+        "cpu_seconds": time.process_time() - chosen,
+    }
     recs.to_csv(folder / "lists.csv", index=False)
     (folder / "figures.json").write_text(json.dumps(figures))

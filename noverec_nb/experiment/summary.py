@@ -79,9 +79,11 @@ def _gains(run: Record, test: pd.DataFrame) -> str:
     return f"{_where(run)}, going from {roles.reference} to {roles.chosen}, {said}. {cost}."
 
 
-def _against_baseline(run: Record, test: pd.DataFrame) -> str:
+def _against_simple_lists(run: Record, test: pd.DataFrame) -> str:
     roles = run.roles
-    row = _row(run, roles.reference, roles.baseline)
+    # The baseline was chosen on validation. If another simple list then did better, that is the one to beat.
+    rival = test.loc[[roles.baseline, *roles.simple], run.comparisons["metric"][0]].idxmax()
+    row = _row(run, roles.reference, rival)
     word = (
         "more accurate than"
         if row["low"] > 0
@@ -89,15 +91,17 @@ def _against_baseline(run: Record, test: pd.DataFrame) -> str:
         if row["high"] < 0
         else "not clearly different in accuracy from"
     )
-    own, other = test.loc[[roles.reference, roles.baseline], row["metric"]]
-    baseline = f"{roles.baseline}, the strongest simple list" if len(roles.simple) > 1 else roles.baseline
-    return f"The reference, {roles.reference}, is {word} {baseline}: {_number(own)} against {_number(other)}."
+    own, other = test.loc[[roles.reference, rival], row["metric"]]
+    said = f"The reference, {roles.reference}, is {word} {rival}"
+    if len(roles.simple) > 1:
+        said += ", the strongest simple list" + (" on test" if rival != roles.baseline else "")
+    return f"{said}: {_number(own)} against {_number(other)}."
 
 
 def summary(run: Record) -> str:
-    """Any warning, the gains and their cost, the verdict, and how the reference compares with the baseline."""
+    """Any warning, the gains and their cost, the verdict, and how the reference compares with the simple lists."""
     test = run.metrics[run.metrics["split"] == "test"].set_index("system")
     sentences = [*run.info["data"]["warnings"], _gains(run, test), _verdict(run)]
     if run.roles.baseline != run.roles.reference:
-        sentences.append(_against_baseline(run, test))
+        sentences.append(_against_simple_lists(run, test))
     return " ".join(sentences)
