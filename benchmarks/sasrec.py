@@ -1,7 +1,7 @@
 """RecTools' SASRec beside `accurate`, on the last window of the replay: `python -m benchmarks.sasrec [DATA ...]`.
 
-SASRec's dropout and epochs are chosen on the second validation window. Both sides are then fitted on all rows before the
-last window, serve the same requests from the same histories, and are judged by `nr.evaluate`.
+SASRec's dropout and epochs are chosen on the second validation window. Both sides are then fitted on all rows before
+the last window, serve the same requests from the same histories, and are judged by `nr.evaluate`.
 """
 
 import argparse

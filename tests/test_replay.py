@@ -246,6 +246,12 @@ def test_a_log_that_cannot_be_replayed_is_split_at_random(visits, flaw):
         nr.run(flawed, split="replay")
 
 
+def test_a_log_of_nothing_but_repeats_is_named():
+    step = np.arange(600)
+    with pytest.raises(nr.InputError, match="new to them"):
+        nr.run(pd.DataFrame({"user_id": step % 30, "item_id": step % 90, "timestamp": step}))
+
+
 def test_minimum_counts_are_said_to_look_ahead(visits, replayed):
     assert "look ahead" in nr.run(*visits, min_item=3, requests=40).summary and "look ahead" not in replayed.summary
 

@@ -141,6 +141,9 @@ class Replay(Protocol):
         drawn = self.requests[self.requests["window"].isin(windows)]
         asked = self._asked(drawn, windows[-1])
         targets = _targets(asked, self.data)
+        if not targets.activity[asked.activity > 0].any():
+            cause = f"In the {split} of {self.data.name}, no returning user takes an item that is new to them"
+            raise InputError(f"{cause}, so there is nothing to predict. Set `split` to random.")
         before = self._until_end_of(windows[0] - 1)
         for window in windows:
             served = (drawn["window"].to_numpy() == window) & (targets.activity > 0)
