@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/09_present/19_api.ipynb #6c8ffd67
+# %% ../nbs/09_present/19_api.ipynb #533e9cd9
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,25 +16,35 @@ if TYPE_CHECKING:
     from noverec_nb.data.known import load as load
     from noverec_nb.data.read import read as read
     from noverec_nb.experiment.evaluate import evaluate as evaluate
+    from noverec_nb.experiment.parts import rerank_parts as rerank_parts
+    from noverec_nb.experiment.pooling import pool as pool
     from noverec_nb.experiment.rerank_lists import blend as blend
     from noverec_nb.experiment.rerank_lists import rerank as rerank
+    from noverec_nb.pipeline.recommender import Recommender as Recommender
+    from noverec_nb.pipeline.tuned import TunedReranker as TunedReranker
     from noverec_nb.present.result import Result as Result
     from noverec_nb.present.result import run as run
     from noverec_nb.present.result import tune as tune
+    from noverec_nb.rerank.rules import Rules as Rules
 
-# %% ../nbs/09_present/19_api.ipynb #54d8699b
+# %% ../nbs/09_present/19_api.ipynb #2ec48981
 _HOMES = {
     "Dataset": "core.dataset",
     "InputError": "core.messages",
     "Lists": "core.lists",
     "Result": "present.result",
+    "Rules": "rerank.rules",
+    "Recommender": "pipeline.recommender",
+    "TunedReranker": "pipeline.tuned",
     "run": "present.result",
     "tune": "present.result",
     "load": "data.known",
     "read": "data.read",
     "evaluate": "experiment.evaluate",
     "rerank": "experiment.rerank_lists",
+    "rerank_parts": "experiment.parts",
     "blend": "experiment.rerank_lists",
+    "pool": "experiment.pooling",
 }
 
 

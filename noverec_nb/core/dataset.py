@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/01_core/06_dataset.ipynb #84712d26
+# %% ../../nbs/01_core/06_dataset.ipynb #667f48ee
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -62,7 +63,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/01_core/06_dataset.ipynb #259f61c8
+# %% ../../nbs/01_core/06_dataset.ipynb #18dfc175
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Interactions as integer codes, with the ids behind the codes and what is known of the items."""
@@ -81,6 +82,8 @@ class Dataset:
     name: str = "data"
     notes: tuple[str, ...] = field(default=())  # What was dropped, merged or assumed in reading
     repeats: Events | None = None  # The later rows of each user and item, if there are any
+    attributes: pd.DataFrame | None = None  # The columns of the items table, by item code; a code may repeat
+    origin: Mapping[str, Any] | None = None  # The arguments of `load` that give just these rows, if files do
 
     def __post_init__(self) -> None:
         if any(column is not None and len(column) != len(self) for column in vars(self.interactions).values()):
@@ -177,7 +180,7 @@ class Dataset:
         """The `item_vectors`, ready for `similarities`."""
         check_choice("distance", distance, ["cosine", "jaccard"])
         source = self.population if self.features is self.population.features else self
-        return source._item_space._replace(jaccard=distance == "jaccard")
+        return source._item_space._replace(jaccard=True) if distance == "jaccard" else source._item_space
 
     def histories(self, users: Array | None = None) -> Histories:
         """The histories of the users with these codes; by default of all."""
@@ -194,7 +197,7 @@ class Dataset:
 
     def with_rows(self, interactions: Events, repeats: Events | None = None) -> Self:
         """The same ids and items, with other rows."""
-        return replace(self, **vars(interactions), repeats=repeats or None)
+        return replace(self, **vars(interactions), repeats=repeats or None, origin=None)
 
     def take(self, which: Array) -> Self:
         """The interactions picked by a mask or by positions, with their repeats. They keep their order and codes."""

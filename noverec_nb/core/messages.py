@@ -36,14 +36,15 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise InputError(f"`{name}` is {value!r}. Choose one of: {', '.join(map(str, choices))}.")
 
-# %% ../../nbs/01_core/01_messages.ipynb #94eaf4ad
+# %% ../../nbs/01_core/01_messages.ipynb #209ce65e
 _collectors: ContextVar[tuple[list[str], ...]] = ContextVar("collectors", default=())
+_quiet: ContextVar[bool] = ContextVar("quiet", default=False)
 
 
 def note(text: str) -> None:
     """Tell the user something that bears on the result. Within `collect_notes`, each text is told once."""
     collectors = _collectors.get()
-    if not any(text in notes for notes in collectors):
+    if not _quiet.get() and not any(text in notes for notes in collectors):
         logging.getLogger("noverec_nb").warning("%s", text)
     for notes in collectors:
         if text not in notes:
@@ -51,14 +52,16 @@ def note(text: str) -> None:
 
 
 @contextmanager
-def collect_notes() -> Iterator[list[str]]:
-    """Keep the notes made inside the block, in order."""
+def collect_notes(quiet: bool = False) -> Iterator[list[str]]:
+    """Keep the notes made inside the block, in order. If `quiet`, they go nowhere else."""
     notes: list[str] = []
-    token = _collectors.set((*_collectors.get(), notes))
+    token = _collectors.set((notes,) if quiet else (*_collectors.get(), notes))
+    quiet_token = _quiet.set(quiet or _quiet.get())
     try:
         yield notes
     finally:
         _collectors.reset(token)
+        _quiet.reset(quiet_token)
 
 
 def counted(n: SupportsInt, noun: str) -> str:

@@ -19,7 +19,7 @@ from ..core.ids import encode
 from ..core.kernels import Array
 from ..core.messages import InputError, counted, note
 
-# %% ../../nbs/02_data/04_assemble.ipynb #7a93e217
+# %% ../../nbs/02_data/04_assemble.ipynb #7f1e9542
 @dataclass(frozen=True, eq=False)
 class ItemTable:
     """What is known of some items, one row an item."""
@@ -30,6 +30,7 @@ class ItemTable:
     feature_names: tuple[str, ...] = ()
     listed: Array | bool = True  # Per row: is the item in the catalogue?
     partial: bool = False  # Are logged items in the catalogue even if the table lacks them?
+    attributes: pd.DataFrame | None = None  # Any columns as they were read. The index is the place in `ids`.
 
 
 def item_table(items: pd.DataFrame) -> ItemTable:
@@ -69,7 +70,9 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     elif missing := np.count_nonzero(logged) - np.count_nonzero(logged[codes]):
         effect = "they count in histories, but are outside the catalogue"
         note(f"{data.name}: the items table lacks {counted(missing, 'logged item')}; {effect}.")
-    return replace(data, titles=titles, features=features, feature_names=items.feature_names, listed=listed)
+    attributes = None if items.attributes is None else items.attributes.set_axis(codes[items.attributes.index])
+    described = replace(data, titles=titles, features=features, feature_names=items.feature_names)
+    return replace(described, attributes=attributes, listed=listed)
 
 # %% ../../nbs/02_data/04_assemble.ipynb #623c5c15
 def _part_repeats(events: Events, n_items: int) -> tuple[Events, Events | None]:

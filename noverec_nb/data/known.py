@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/02_data/07_known.ipynb #560151ee
+# %% ../../nbs/02_data/07_known.ipynb #dd1e31fc
 import os
 import zipfile
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ from ..core.messages import InputError, collect_notes, progress
 from .assemble import ItemTable, assemble, item_table
 from .columns import ColumnSpec
 from .files import Source, is_file, members, open_table, short_name
-from .read import read
+from .read import origin_of, read
 from .tables import open_tables, read_items, read_log
 from .values import read_ids
 
@@ -80,7 +80,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/02_data/07_known.ipynb #0ac893a8
+# %% ../../nbs/02_data/07_known.ipynb #2447a25f
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -144,5 +144,8 @@ def load(
         folder = zipfile.Path(stack.enter_context(zipfile.ZipFile(path))) if packed else path
         files = {file.name.lower(): file for file in members(folder)} if packed or path.is_dir() else {}
         if path.is_dir() or len(files) > 1:
-            return _read_folder(str(name_or_path) if name_or_path in KNOWN else name, files, items, columns, dates)
+            known = name_or_path in ["movielens-small", *KNOWN]
+            data = _read_folder(str(name_or_path) if known else name, files, items, columns, dates)
+            source = str(name_or_path) if known else origin_of(path)
+            return replace(data, origin={"data": source, "items": origin_of(items), "columns": columns, "dates": dates})
     return read(path, items, columns=columns, dates=dates)

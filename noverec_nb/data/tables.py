@@ -25,7 +25,7 @@ from .columns import ColumnSpec, match_roles, parse_columns, plain
 from .files import Source, Table, is_file, open_table
 from .values import read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/05_tables.ipynb #0a712bff
+# %% ../../nbs/02_data/05_tables.ipynb #c37463a1
 _NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 
 
@@ -65,18 +65,22 @@ def find_columns(
     return {role: column for role, column in cells.items() if role.endswith("_id") or not _blank(column)}
 
 
-def note_columns(table: Table, read_as: Mapping[str, object], also: Iterable[str] = ()) -> None:
+def note_columns(table: Table, read_as: Mapping[str, object], also: Iterable[str] = (), use: str = "") -> None:
     """Say which column was read for each role, and which columns, other than `also`, were not used."""
     used = {*read_as.values(), *also}
     unused = [repr(name) for name in table.frame.columns if name and name not in used]
     if unused or table.encoding == "cp1252" or any(role != name for role, name in read_as.items()):
         how = " (Latin-1)" * (table.encoding == "cp1252") + " has no header" * (not table.headed)
         parts = [f"{role} from {repr(name) if table.headed else f'column {name}'}" for role, name in read_as.items()]
-        rest = f"; did not use {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}" if unused else ""
+        rest = f"; did not use {', '.join(unused[:8])}{', ...' * (len(unused) > 8)}{use}" if unused else ""
         note(f"{table.name}{how}: read {', '.join(parts)}{rest}.")
 
 
-def open_tables(sources: Mapping[str, Source], columns: ColumnSpec) -> tuple[dict[str, Source], dict[str, str]]:
+def open_tables(
+    sources: Mapping[str, Source],
+    columns: ColumnSpec,
+    read_before: Iterable[str] = (),  # The column names of tables of the same call that are not among `sources`
+) -> tuple[dict[str, Source], dict[str, str]]:
     """Open the sources of one call, and parse `columns`, each name in which must occur in one of them."""
     chosen, opened = parse_columns(columns), {}
     for name, source in sources.items():
@@ -86,10 +90,13 @@ def open_tables(sources: Mapping[str, Source], columns: ColumnSpec) -> tuple[dic
                 source = source.rename_axis("item_id")
         matrix = name == "items" and (isinstance(source, np.ndarray) or sparse.issparse(source))
         ready = (
-            (source is None and name in {"train", "test", "items"}) or matrix or isinstance(source, Dataset | ItemTable)
+            (source is None and name in {"train", "test", "items"})
+            or matrix
+            or isinstance(source, Dataset | ItemTable | Table)
         )
         opened[name] = source if ready else open_table(source, name, chosen)
     names = [name for table in opened.values() if isinstance(table, Table) for name in table.frame.columns]
+    names += read_before
     if absent := [name for name in chosen.values() if name and plain(name) not in map(plain, names)]:
         files = ", ".join(opened[name].name for name, source in sources.items() if is_file(source)) or "the input"
         there = ", ".join(map(repr, list(dict.fromkeys(names))[:20]))
@@ -134,7 +141,7 @@ def read_log(table: Table, chosen: Mapping[str, str], dates: str | None = None, 
         log["timestamp"] = read_times(times, table, partial(table.at, times), dates)
     return log
 
-# %% ../../nbs/02_data/05_tables.ipynb #97d66e7c
+# %% ../../nbs/02_data/05_tables.ipynb #67e9fea5
 def _numbered(names: Sequence[str]) -> list[str]:
     """The longest run of names that differ only in a number counting up from 0 or 1."""
     runs: dict[str, dict[int, str]] = defaultdict(dict)
@@ -206,13 +213,24 @@ def _from_matrix(ids: pd.Series, matrix: Array, names: Sequence[str], source: st
     return ItemTable(ids, None, features, tuple(names))
 
 
+def _attributes(table: Table, frame: pd.DataFrame, read_as: Mapping[str, object]) -> pd.DataFrame:
+    """The columns that rules can name, for the rows of `frame`. Genres are `A|B`, under their own name too."""
+    columns = table.frame.loc[:, ~table.frame.columns.duplicated()].drop(
+        columns=[read_as["item_id"], ""], errors="ignore"
+    )
+    genres = {str(name): frame["genres"] for name in ["genres", read_as["genres"]]} if "genres" in frame else {}
+    return columns.loc[frame.index].assign(**genres)
+
+
 def read_items(source: Source, chosen: Mapping[str, str], quiet: bool = False) -> ItemTable | None:
     """What an opened source says of the items."""
     if source is None or isinstance(source, ItemTable):
         return source
     if isinstance(source, Dataset):
         ids = pd.Series(source.item_ids)
-        return ItemTable(ids, source.titles, source.features, source.feature_names, source.catalogue)
+        return ItemTable(
+            ids, source.titles, source.features, source.feature_names, source.catalogue, False, source.attributes
+        )
     if not isinstance(source, Table):
         return _from_matrix(pd.Series(np.arange(source.shape[0])), source, [], "`items`")
     table, roles = source, ["item_id", "title", "genres"]
@@ -238,8 +256,10 @@ def read_items(source: Source, chosen: Mapping[str, str], quiet: bool = False) -
     if matrix is not None:
         read_as["features"] = " to ".join(dict.fromkeys([names[0], names[-1]]))
     if not quiet:
-        note_columns(table, read_as, also=names)
+        note_columns(table, read_as, also=names, use=" as features")
     items, codes = item_table(frame), encode(frame["item_id"])[1][0]
+    embedding = names if matrix is not None and not np.isin(matrix[:100], [0, 1]).all() else []
+    items = replace(items, attributes=_attributes(table, frame, read_as).drop(columns=embedding).set_axis(codes))
     tags = plain(read_as.get("genres")) in {"tag", "tagvalue", "tagname", "tagid"}
     several = frame.assign(item_id=codes).drop_duplicates(["item_id", *frame.columns.intersection(["genres"])])
     if tags or len(several) > 1.1 * len(items.ids):

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['KNOBS', 'Choices', 'targets_table', 'with_ladder', 'conclude', 'signed']
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #2a747bce
+# %% ../../nbs/07_experiment/17_conclude.ipynb #1966b672
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
@@ -19,17 +19,20 @@ from ..core.messages import counted, note
 from ..core.requests import Requests, table_of
 from ..data.folds import Fold
 from ..data.replay import Replay
+from .config import config_text, options_to_json
 from .ladder import Climb, climb, order_rungs
 from .options import Design
 from .plan import Plan, Roles
-from .record import FORMAT, Record, checksum, plain
+from .record import RUN, Record
 from .search import losses, search_discovery
 from .statistics import Measurements, compare, means, with_jackknife, worst_loss
 from .testing import Scored, examples, score
 from .validation import Validation
 from .values import Values
+from ..pipeline.folders import checksum, plain
 from ..pipeline.pipeline import Pipeline, to_json
-from ..pipeline.sources import Parts
+from ..pipeline.sources import Parts, Unruled
+from ..rerank.rules import note_unmet
 from ..scorers.recommend import note_gaps
 
 # %% ../../nbs/07_experiment/17_conclude.ipynb #65eb074d
@@ -87,7 +90,7 @@ def with_ladder(
         heldout=targets_table(validation.folds),
     )
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #6d49db27
+# %% ../../nbs/07_experiment/17_conclude.ipynb #a0acec55
 KNOBS = ["novelty", "rarity", "correction", "method", "diversity"]
 
 
@@ -143,6 +146,8 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
     lists, asked = scored.lists[chosen], scored.last.asked
     # Another model's candidates have no fallback list.
     note_gaps(asked.activity[lists.users] + (scored.last.candidates is not None), lists.lengths, k)
+    if (rules := scored.parts.item_rules) is not None:
+        note_unmet(rules.unmet(lists, k))
     if scored.strangers is not None:
         strangers = counted(len(scored.strangers.requests), "test request")
         note(f"{strangers} without a history got the trending list from every system, and are reported apart.")
@@ -150,7 +155,7 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         if undefined := np.count_nonzero(np.isnan(values)) * np.ndim(values):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #d0b6263f
+# %% ../../nbs/07_experiment/17_conclude.ipynb #0da30774
 def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
     requests = scored.values.requests
     cold = requests["situation"] == "no history"
@@ -167,11 +172,9 @@ def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
 
 
 def _about_plan(plan: Plan) -> dict[str, Any]:
-    options = {field.name: getattr(plan.options, field.name) for field in fields(plan.options)}
-    options |= {"goals": [goal.label for goal in plan.goals], "metrics": [metric.label for metric in plan.metrics]}
     packages = ["noverec_nb", "numpy", "scipy", "pandas", "numba", "scikit-learn"]
     return {
-        "options": options | {"methods": plan.searched, "signals": list(plan.signals)},
+        **options_to_json(plan),
         "seed": plan.options.seed,
         "versions": {name: version(name) for name in packages},
         "signals": {name: each if isinstance(each, str) else None for name, each in plan.signals.items()},
@@ -180,11 +183,21 @@ def _about_plan(plan: Plan) -> dict[str, Any]:
     }
 
 
-def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> tuple[Record, Pipeline]:
-    """Test the choices and climb the ladder. Gives the record, and the chosen pipeline as fitted on the last fold."""
+def _rules_cost(scored: Scored, reference: str, plan: Plan) -> list[dict[str, Any]]:
+    """For each metric: the reference without the rules and with them, and the difference."""
+    by_user = _renamed(scored, {"without": "unruled", "with": reference}, plan).values.by_user()
+    table = compare(by_user, [("with", "without")]).set_index("metric")[["difference", "low", "high"]]
+    sides = pd.DataFrame({side: means(values) for side, values in by_user.items()})
+    return list(sides.join(table).reset_index(names="metric").to_dict("records"))
+
+
+def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> Record:
+    """Test the choices and climb the ladder."""
     roles, options, accuracy = choices.roles, plan.options, plan.metrics[0].label
     rungs = {f"rung-{rung}": each for rung, each in enumerate(choices.rungs[1:], start=1)}
-    scored = score(design.protocol, choices.systems | rungs, parts, plan.metrics)
+    unruled = {"unruled": replace(choices.rungs[0], source=Unruled(choices.rungs[0].source))} if plan.rules else {}
+    scored = score(design.protocol, choices.systems | rungs | unruled, parts, plan.metrics)
+    rules_cost = _rules_cost(scored, roles.reference, plan) if plan.rules else None
     by_user, ladder = scored.values.by_user(), [roles.reference, *rungs]
     climbed = climb([np.asarray(by_user[name][accuracy]) for name in ladder], options.budget)
     frontier = _ladder_table(choices, [by_user[name] for name in ladder], climbed, options.budget)
@@ -200,11 +213,12 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> tupl
     sides = {"validation": on_validation, "test": {name: means(each) for name, each in by_user.items()}}
     verdicts = comparisons.dropna(subset="verdict")[["system", "reference", "verdict", "users_needed"]]
     info = {
-        "format": FORMAT,
+        "format": RUN.format,
         **_about_plan(plan),
         "data": _about_data(design, scored),
         "roles": asdict(roles),
         "pool": choices.pool,
+        "rules_cost": rules_cost,
         "systems": {name: to_json(each) for name, each in systems.items()},
         "ladder": {
             "chosen": climbed.rung,
@@ -214,7 +228,7 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> tupl
         "examples": examples(scored, systems[roles.chosen], roles.reference, options.seed),
     }
     heldout = {"validation": choices.heldout, "test": targets_table([last], scored.lists[roles.chosen].users)}
-    record = Record(
+    return Record(
         metrics=pd.DataFrame(
             [{"system": name, "split": side, **rows[name]} for side, rows in sides.items() for name in rows]
         ),
@@ -229,10 +243,9 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> tupl
         parts={name: each for name, each in {**plan.signals, **plan.methods}.items() if not isinstance(each, str)},
         exposure=choices.rungs[0].correction.exposure,
     )
-    return record, replace(systems[roles.chosen], parts=scored.parts)
 
 
-def signed(record: Record, source: Dataset, notes: Sequence[str], **more: Any) -> Record:
-    """`record` with the checksum of its input and with all the notes, which are known only at the very end."""
+def signed(record: Record, source: Dataset, notes: Sequence[str], origin: Mapping[str, Any], **more: Any) -> Record:
+    """`record` with the checksum of its input, all the notes, and a config that names the files of `origin`."""
     about = {"data": record.info["data"] | {"checksum": checksum(source)}, "notes": [*source.notes, *notes], **more}
-    return replace(record, info=record.info | about)
+    return replace(record, info=record.info | about, config=config_text(origin, record.info))

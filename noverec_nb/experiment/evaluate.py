@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #379e12e8
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #a747cbb2
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -19,19 +20,37 @@ from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.folds import people
 from ..data.gather import Gathered, gather, name_sources
-from .statistics import Measurements, compare, means, measure, with_jackknife
+from .execution import on_cluster
+from .parts import is_folder, read_parts
+from .publish import paper_table, with_p_values
+from .statistics import Measurements, compare, errors_of, means, measure, with_jackknife
 from .values import by_user, numbered
 from ..metrics.names import DEFAULT_METRICS, get_metrics
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #5d7aee71
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #cd6e0c19
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
-    _metadata = ["comparisons", "per_user", "notes"]
-
+    _metadata = ["comparisons", "significance", "per_user", "spread", "better", "notes"]
     comparisons: pd.DataFrame  # The paired difference of each other system from the reference, with its interval
+    significance: pd.DataFrame  # For the same differences: the standard `error`, `p`, and `p_holm`
     per_user: pd.DataFrame  # `system, user_id`, then each metric that has a value for each user
+    spread: pd.DataFrame | None  # From `pool`: the standard deviation over the runs
+    better: dict[str, int]  # By metric: 1 if higher is better, -1 if lower is
     notes: tuple[str, ...]  # What was dropped, merged or assumed
+
+    @property
+    def _constructor(self) -> type["Evaluation"]:
+        return Evaluation
+
+    def to_paper(
+        self,
+        markup: str = "markdown",  # Or "latex", which needs the package booktabs
+        digits: int = 4,
+        level: float = 0.05,  # The chance of even one false mark in the table
+    ) -> str:
+        """The table for a paper, with the best values in bold and significant differences marked."""
+        return paper_table(self, self.better, self.significance, self.spread, markup, digits, level)
 
 
 def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Measurements, users: Array) -> None:
@@ -52,7 +71,7 @@ def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Meas
 
 
 def evaluate(
-    recs: Source,  # Lists: a file, a table or `Lists`; for several systems a list of those, or a mapping by name
+    recs: Source,  # A file, a folder of parts, a table or `Lists`; for several systems a list or mapping of those
     test: Source = None,  # Held-out interactions, for accuracy
     train: Source = None,  # The interactions that the model learnt from, for novelty and coverage
     items: Source = None,  # Item features and the catalogue, for diversity and coverage
@@ -61,6 +80,7 @@ def evaluate(
     metrics: str | Iterable[str | Metric] | None = None,  # By default, the usual nine, as far as the inputs allow
     reference: str | None = None,  # The system that the others are compared with; by default the first
     budget: float = 0.05,  # The share of the reference's NDCG that a system may lose and be said to keep it
+    client: Any = None,  # A Dask client, or a scheduler's address, to read a folder's parts on
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
 ) -> Evaluation:
@@ -71,6 +91,8 @@ def evaluate(
         raise InputError("`metrics` is empty. Name at least one, or leave it out.")
     with collect_notes() as notes:
         sources, depth = name_sources(recs, "recs"), max(metric.k for metric in wanted)
+        with on_cluster(client):
+            sources |= {name: read_parts(one, depth, columns, dates) for name, one in sources.items() if is_folder(one)}
         inputs = gather(sources, train=train, test=test, items=items, columns=columns, dates=dates, depth=depth)
         reference = next(iter(inputs.lists)) if reference is None else reference
         check_choice("reference", reference, inputs.lists)
@@ -92,7 +114,9 @@ def evaluate(
             measured[name] = by_user(values, numbered(owners)) if isinstance(inputs.train, Requests) else values
 
     table = Evaluation([means(values) for values in measured.values()], pd.Index(measured.keys(), name="system"))
-    table.comparisons = compare(measured, [(name, reference) for name in measured if name != reference], budget)
+    pairs = [(name, reference) for name in measured if name != reference]
+    table.comparisons, table.significance = compare(measured, pairs, budget), with_p_values(errors_of(measured, pairs))
+    table.spread, table.better = None, {metric.label: metric.better for metric in wanted}
     ids = inputs.train.population.user_ids[owners[np.diff(owners, prepend=-1) > 0]].infer_objects()
     parts = [
         pd.DataFrame({"system": name, "user_id": ids} | {label: v for label, v in values.items() if np.ndim(v)})

@@ -18,7 +18,7 @@ from uuid import uuid4
 from ..core.kernels import Job, Outcome, in_parallel
 from ..core.messages import InputError, progress
 
-# %% ../../nbs/07_experiment/05_execution.ipynb #6901c05b
+# %% ../../nbs/07_experiment/05_execution.ipynb #70b7c9cc
 Shared = TypeVar("Shared")
 CONNECT_SECONDS, WORKER_SECONDS = 4, 30
 
@@ -47,14 +47,22 @@ def _on_worker(shared: _Parcel, work: _Parcel) -> Any:
     return in_parallel(partial(function, shared.contents), [job])[0]
 
 
+def _with_progress(outcome: Outcome, task: str, done: int, total: int) -> Outcome:
+    progress(task, done, total)
+    return outcome
+
+
 def spread(
     function: Callable[[Shared, Job], Outcome],
     shared: Shared,
     jobs: Sequence[Job],
     task: str,  # The name under which progress is reported
+    large: bool = False,  # Does a job need so much memory that this machine should do one at a time?
 ) -> list[Outcome]:
     """`function(shared, job)` for each job, in order."""
     cluster = _cluster.get()
+    if cluster is None and large:
+        return [_with_progress(function(shared, job), task, done, len(jobs)) for done, job in enumerate(jobs, start=1)]
     if cluster is None:
         return in_parallel(partial(function, shared), jobs, task)
     if cluster.sent is None or cluster.sent[0] is not shared:
@@ -68,6 +76,8 @@ def spread(
         try:
             outcomes.append(futures[0].result(timeout=CONNECT_SECONDS))
         except TimeoutError:
+            if futures[0].status == "error":  # The job's own error, and not the end of our wait
+                futures[0].result()
             _await_worker(cluster.client)
         else:
             futures.pop(0)

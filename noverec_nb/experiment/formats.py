@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['files_of', 'upgrade']
 
-# %% ../../nbs/07_experiment/15_formats.ipynb #c4ecd5f8
+# %% ../../nbs/07_experiment/15_formats.ipynb #51c1d403
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 from ..core.dataset import Dataset
 from .options import LOOKS_AHEAD
 from ..pipeline.pipeline import n_candidates
+from ..pipeline.served import FITTED
 
-# %% ../../nbs/07_experiment/15_formats.ipynb #c08bf9ea
+# %% ../../nbs/07_experiment/15_formats.ipynb #26cb0dd6
+_SIGNALS = ("itemknn", "content", "popularity", "svd", "novelty", "ease", "nextitem")
 _ROLES = {
     "chosen": "discovery",
     "reference": "accurate",
@@ -56,9 +58,14 @@ def _from_format_1(info: dict[str, Any], data: Dataset) -> dict[str, Any]:
     options, timed = info["options"], data.timestamps is not None
     split = options["split"] or ("last" if timed or options["ties"] == "file" else "random")
     warnings = [LOOKS_AHEAD[split]] if timed and split in LOOKS_AHEAD else []
+    own_signals = {
+        name: _with_decay(spec) or "<an object>" for name, spec in info["signals"].items() if name not in _SIGNALS
+    }
     return info | {
         "format": 2,
-        "options": options | {"split": split, "requests": None},
+        "options": options | {"split": split, "requests": None, "signals": own_signals, "model": None, "rules": None},
+        "unnamed_metrics": {},
+        "rules_cost": None,
         "data": info["data"]
         | {"split": split, "warnings": warnings, "sampled": False, "test_requests": info["data"]["test_users"]},
         "roles": _ROLES,
@@ -75,12 +82,12 @@ def _from_format_1(info: dict[str, Any], data: Dataset) -> dict[str, Any]:
 
 
 def files_of(info: Mapping[str, Any]) -> list[str]:
-    """The files that a run wrote beside its `run.json`. Format 1 did not list them, but always had the same."""
+    """The files that are a run's own, beside its `run.json`. Format 1 did not list them, but always had the same."""
     if info["format"] > 1:
-        return list(info.get("files", []))
+        return [*info.get("files", []), FITTED]
     tables = [f"{name}.csv" for name in "metrics comparisons lists heldout trials frontier groups".split()]
     figures = "frontier hybrid mmr systems planes lambda sensitivity intervals exposure groups".split()
-    return ["report.html", "data.json", "data.npz", *tables, *(f"figures/{name}.png" for name in figures)]
+    return [FITTED, "report.html", "data.json", "data.npz", *tables, *(f"figures/{name}.png" for name in figures)]
 
 
 def upgrade(info: dict[str, Any], data: Dataset) -> dict[str, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHOD', 'METHOD_FOR_GOAL', 'Roles', 'Plan', 'make_plan']
 
-# %% ../../nbs/07_experiment/13_plan.ipynb #3d167809
+# %% ../../nbs/07_experiment/13_plan.ipynb #cddd5312
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -16,7 +16,7 @@ from ..metrics.names import DEFAULT_METRICS, get_metrics
 from ..pipeline.sources import Parts
 from ..rerank.bayes import Bayes
 from ..rerank.names import get_reranker
-from ..scorers.names import get_scorer
+from ..rerank.rules import Rules
 
 # %% ../../nbs/07_experiment/13_plan.ipynb #088d4419
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Roles:
         pairs += [(self.hybrids[2], self.hybrids[1])] if self.hybrids else []
         return [(system, reference) for system, reference in dict.fromkeys(pairs) if system != reference]
 
-# %% ../../nbs/07_experiment/13_plan.ipynb #133c7117
+# %% ../../nbs/07_experiment/13_plan.ipynb #9db48497
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
     "Miscalibration": "calibrated",
@@ -71,11 +71,11 @@ class Plan:
     signals: Mapping[str, str | Scorer]  # By name, as given
     methods: Mapping[str, str | Reranker]  # Likewise
     searched: list[str]  # The methods that the search for discovery may use
+    rules: Rules
 
     def parts(self) -> Parts:
-        """The signals and the re-rankers, unfitted."""
-        scorers = {name: get_scorer(each) for name, each in self.signals.items()}
-        return Parts(scorers, {name: get_reranker(each) for name, each in self.methods.items()})
+        """The signals, the re-rankers and the rules, unfitted."""
+        return Parts.named(self.signals, self.methods, self.rules)
 
     def needs(self) -> dict[str, frozenset[str]]:
         """What each metric and re-ranker cannot do without."""
@@ -102,4 +102,6 @@ def make_plan(
     methods = {name: each for name, each in methods.items() if not isinstance(get_reranker(each), Bayes)}
     if any("all users" in get_reranker(each).needs for each in methods.values()):
         raise InputError("The search needs re-rankers that treat each user alone, or bayes. Choose another method.")
-    return Plan(options, goals, metrics, signals, {**more_methods, **methods}, list(methods))
+    rules = Rules.of(options.rules)
+    rules.check(options.k, map(get_reranker, methods.values()))
+    return Plan(options, goals, metrics, signals, {**more_methods, **methods}, list(methods), rules)

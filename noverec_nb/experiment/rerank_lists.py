@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rerank', 'blend']
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #212b60e2
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #857bfe73
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -26,9 +26,10 @@ from ..data.gather import gather, name_sources
 from ..pipeline.combiners import Blend
 from ..pipeline.sources import Block, Parts, Pool
 from ..rerank.names import get_reranker
+from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #9f0132b1
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #698ba7ce
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given, users = pd.to_numeric(pd.Series(diversity), errors="coerce"), candidates.user_ids[candidates.users]
     if given.index.has_duplicates or given.index.hasnans:
@@ -48,6 +49,7 @@ def rerank(
     method: str | Reranker = "mmr",  # A name, with any options after colons, or a re-ranker
     diversity: float | Mapping[Hashable, float] | pd.Series | None = None,  # 0 (off) to 1, or one for each user id
     k: int = 10,
+    rules: Rules | Mapping[str, Any] | None = None,  # What every list must keep to
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
     **options: Any,  # The method's own options, such as `aggregate="mean"`
@@ -57,22 +59,29 @@ def rerank(
     reranker = get_reranker(method)
     known = [option.name for option in fields(reranker) if option.init]
     if unknown := [option for option in options if option not in known]:
-        raise InputError(f"{type(reranker).__name__} has no option `{unknown[0]}`. It has: {', '.join(known)}.")
-    reranker = replace(reranker, **options)
+        remedy = f"It has: {', '.join(known)}"
+        if unknown[0] in ("novelty", "rarity", "correction"):
+            remedy = "A tuned setting is more than its knobs: use `result.reranker().apply(candidates)`"
+        raise InputError(f"{type(reranker).__name__} has no option `{unknown[0]}`. {remedy}.")
+    reranker, rules = replace(reranker, **options), Rules.of(rules)
+    rules.check(k, [reranker])
     if not isinstance(diversity, Mapping | pd.Series):
         if np.ndim(diversity):  # type: ignore[arg-type]
             raise InputError("`diversity` does not say whose each value is. Pass a Series or a dict by user id.")
         reranker = get_reranker(reranker, diversity)
     inputs = gather(name_sources(candidates, "candidates"), train=train, items=items, columns=columns, dates=dates)
-    if len(inputs.lists) > 1:
-        raise InputError(f"The candidates are of several systems: {', '.join(inputs.lists)}. Pass those of one.")
+    name, lists = next(iter(inputs.lists)), inputs.only_lists()
     inputs.require(reranker.needs, type(reranker).__name__)
-    ((name, lists),) = inputs.lists.items()
     if isinstance(diversity, Mapping | pd.Series):
         reranker = get_reranker(reranker, _for_each_user(diversity, lists))
-    if short := np.count_nonzero(lists.lengths < k):
-        note(f"{name}: {counted(short, 'short list')}, with fewer than {k} candidates.")
-    return table_of(reranker(lists, inputs.train, k), inputs.train).infer_objects()
+    item_rules = rules.on(inputs.train) if rules else None
+    reranked = reranker(item_rules.admit(lists, inputs.train) if item_rules else lists, inputs.train, k)
+    if short := np.count_nonzero(reranked.lengths < k):
+        fitting = " that fit the rules" if rules else ""
+        note(f"{name}: {counted(short, 'short list')}, with fewer than {k} candidates{fitting}.")
+    if item_rules:
+        note_unmet(item_rules.unmet(reranked, k))
+    return table_of(reranked, inputs.train).infer_objects()
 
 # %% ../../nbs/07_experiment/03_rerank_lists.ipynb #56cbfd02
 def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[str]) -> Array:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Measurements', 'JACKKNIFE_GROUPS', 'measure', 'means', 'Interval', 'interval', 'Pooled', 'with_jackknife',
-           'difference', 'Verdict', 'worst_loss', 'verdict', 'compare']
+           'standard_error', 'difference', 'errors_of', 'Verdict', 'worst_loss', 'verdict', 'compare']
 
 # %% ../../nbs/07_experiment/01_statistics.ipynb #4ec85676
 from collections.abc import Iterable, Mapping
@@ -51,7 +51,7 @@ def interval(values: Array | float) -> Interval:
     reach = float(stdtrit(n - 1, 0.975) * defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan
     return Interval(mean, mean - reach, mean + reach)
 
-# %% ../../nbs/07_experiment/01_statistics.ipynb #8e8e0aa7
+# %% ../../nbs/07_experiment/01_statistics.ipynb #6d3156cf
 JACKKNIFE_GROUPS = 20
 
 
@@ -72,13 +72,31 @@ def with_jackknife(measured: Measurements, lists: Lists, metrics: Iterable[Metri
     return {**measured, **pooled}
 
 
+def standard_error(system: Array | float, reference: Array | float) -> tuple[float, float, float]:
+    """One system's values minus another's, on the same users: the mean, its standard error and degrees of freedom."""
+    if isinstance(system, Pooled) and isinstance(reference, Pooled) and (n := len(system.without)) > 1:
+        return system - reference, float(np.sqrt(n - 1) * (system.without - reference.without).std()), n - 1
+    differences = np.asarray(system - reference)
+    defined = differences[~np.isnan(differences)]
+    n = len(defined)
+    return average(defined), float(defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan, n - 1
+
+
 def difference(system: Array | float, reference: Array | float) -> Interval:
     """One system's values minus another's, on the same users, with its interval."""
-    if not (isinstance(system, Pooled) and isinstance(reference, Pooled) and len(system.without) > 1):
-        return interval(system - reference)
-    n, mean = len(system.without), system - reference
-    reach = float(stdtrit(n - 1, 0.975) * np.sqrt(n - 1) * (system.without - reference.without).std())
+    mean, error, freedom = standard_error(system, reference)
+    reach = float(stdtrit(freedom, 0.975) * error)
     return Interval(mean, mean - reach, mean + reach)
+
+
+def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, str]]) -> pd.DataFrame:
+    """`standard_error` for each metric and each pair of (system, reference)."""
+    rows = [
+        (system, reference, label, *standard_error(values, systems[reference][label]))
+        for system, reference in pairs
+        for label, values in systems[system].items()
+    ]
+    return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
 # %% ../../nbs/07_experiment/01_statistics.ipynb #32938364
 class Verdict(NamedTuple):

@@ -11,7 +11,7 @@ import pandas as pd
 
 from .record import Record
 
-# %% ../../nbs/07_experiment/22_summary.ipynb #55b4a80a
+# %% ../../nbs/07_experiment/22_summary.ipynb #6e097fd5
 _WORDS = {"NoveltyPop": "novelty", "ILD": "diversity (ILD)", "Coverage": "catalogue coverage"}
 
 
@@ -33,6 +33,8 @@ def _where(run: Record) -> str:
     users = f"{data['test_users']:,} test user{'' if data['test_users'] == 1 else 's'}"
     if data["split"] == "halves":
         return f"On the {users} that the search did not see"
+    if data["split"] == "periods":
+        return f"On the {users} of the later period"
     if data["split"] == "replay":
         return f"In a replay of {data['name']}, on {data['test_requests']:,} requests of {users}"
     if data["cold_users"]:
@@ -98,10 +100,21 @@ def _against_simple_lists(run: Record, test: pd.DataFrame) -> str:
     return f"{said}: {_number(own)} against {_number(other)}."
 
 
+def _rules_alone(run: Record) -> str:
+    row = run.info["rules_cost"][0]
+    said = (
+        f"Every list keeps the rules, which alone take the reference's {row['metric']} from {_number(row['without'])}"
+    )
+    share = f" ({row['difference'] / row['without']:+.1%})" if row["without"] else ""
+    return f"{said} to {_number(row['with'])}{share}; the budget comes on top of that."
+
+
 def summary(run: Record) -> str:
     """Any warning, the gains and their cost, the verdict, and how the reference compares with the simple lists."""
     test = run.metrics[run.metrics["split"] == "test"].set_index("system")
     sentences = [*run.info["data"]["warnings"], _gains(run, test), _verdict(run)]
+    if run.info["rules_cost"]:
+        sentences.append(_rules_alone(run))
     if run.roles.baseline != run.roles.reference:
         sentences.append(_against_simple_lists(run, test))
     return " ".join(sentences)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['tune_experiment']
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #7adff11d
+# %% ../../nbs/07_experiment/19_tune.ipynb #b21f1152
 from dataclasses import replace
 
 import numpy as np
 
 from ..core.messages import InputError, note
 from ..core.requests import table_of
-from ..data.folds import Halves, people
+from ..data.folds import Halves, Periods, Protocol, people
 from ..data.gather import Gathered
 from .accurate import most_accurate
 from .conclude import conclude, with_ladder
@@ -20,27 +20,41 @@ from .options import Design, Options
 from .plan import Roles, make_plan
 from .record import Record
 from .validation import validations
+from ..pipeline.folders import for_rules
 from ..pipeline.sources import Candidates
+from ..pipeline.tuned import TunedReranker
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #4b453328
-def tune_experiment(inputs: Gathered, options: Options) -> Record:
-    """Search on half of the users of `inputs.test`, and climb the ladder on the other half."""
-    if len(inputs.lists) > 1:
-        raise InputError(f"The candidates hold several systems: {', '.join(inputs.lists)}. Pass those of one.")
+# %% ../../nbs/07_experiment/19_tune.ipynb #7bb5fae0
+def _protocol(inputs: Gathered, later: Gathered | None, seed: int) -> Protocol:
+    if later is None:
+        if len(np.unique(people(inputs.train)[inputs.test.activity > 0])) < 2:
+            raise InputError("Tuning needs two or more validation users: some to choose, and others to check.")
+        return Halves(inputs, seed)
+    if inputs.test.to_frame().equals(later.test.to_frame()):
+        remedy = "Pass a later period, or leave out `test` and `test_candidates`"
+        raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
+    return Periods(inputs, later, seed)
+
+
+def tune_experiment(inputs: Gathered, later: Gathered | None, options: Options) -> Record:
+    """Search on `inputs`, and climb the ladder on the `later` period or else on half of the users."""
+    candidates, k = inputs.only_lists(), options.k
     inputs.require(["train", "test"], "Tuning")
     plan = make_plan(options, signals={}, more_methods={}, has=inputs.has)
     for name, needs in plan.needs().items():
         inputs.require(needs, name)
-    (candidates,), k = inputs.lists.values(), options.k
-    if len(np.unique(people(inputs.train)[inputs.test.activity > 0])) < 2:
-        raise InputError("Tuning needs two or more validation users: some to choose, and others to check.")
     if candidates.items.shape[1] <= k:
         note(f"No user has more than {k} candidates, so only their order can change. Pass about {10 * k} a user.")
+    data, protocol = for_rules(inputs.train.population, plan.rules), _protocol(inputs, later, options.seed)
 
-    protocol, parts, source = Halves(candidates, inputs.train, inputs.test, options.seed), plan.parts(), Candidates()
+    parts, source = plan.parts(), Candidates()
     on = validations(protocol, parts, [source], plan.metrics)
     reference, _ = most_accurate(on[source], source, k)
     roles = Roles(chosen="tuned", reference="candidates", baseline="candidates")
     choices = with_ladder({roles.reference: reference}, roles, on, [], plan)
-    record, tuned = conclude(Design(inputs.train.population, "halves", protocol), plan, parts, choices)
-    return replace(record, tuned=table_of(tuned(inputs.train, candidates.users, candidates), inputs.train))
+    record = conclude(Design(data, protocol.kind, protocol), plan, parts, choices)
+
+    chosen = replace(choices.rungs[record.info["ladder"]["chosen"]], parts=parts)
+    tuned, _ = TunedReranker.of(chosen, data, options.seed).ranked(candidates, inputs.train)
+    searched = candidates.of_users(on[source].folds[0].users)
+    return replace(record, tuned=tuned, candidates=table_of(searched, inputs.train))

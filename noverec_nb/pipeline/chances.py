@@ -5,29 +5,69 @@
 # %% auto #0
 __all__ = ['TRAITS', 'PENALTY', 'Chances', 'fit_chances']
 
-# %% ../../nbs/06_pipeline/03_chances.ipynb #70409a7d
+# %% ../../nbs/06_pipeline/03_chances.ipynb #5c454b6e
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import exprel, logsumexp
 
-from ..core.kernels import Array, in_parallel
+from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import top_k
 from ..core.requests import VISIT_SECONDS
 from .combiners import Combiner
 from .sources import Pool
 
-# %% ../../nbs/06_pipeline/03_chances.ipynb #112dd3b5
+# %% ../../nbs/06_pipeline/03_chances.ipynb #831ebbac
 TRAITS = ("always", "new visit", "long absence", "short history")
 
 
-def _traits(pool: Pool) -> Array:
+@kernel
+def _traits(pauses: Array, lengths: Array) -> Array:
     """Requests by `TRAITS`, each on a scale of about 1; NaN where the pause is not known."""
-    new_visit = np.where(np.isnan(pool.pauses), np.nan, pool.pauses > VISIT_SECONDS)
-    short = np.maximum(pool.lengths, 1) ** -0.5
-    return np.column_stack([np.ones(len(pool)), new_visit, pool.pauses / (pool.pauses + 7 * 86_400), short])
+    traits = np.ones((len(pauses), 4))
+    for row, pause in enumerate(pauses):
+        traits[row, 1] = np.nan if np.isnan(pause) else 1.0 * (pause > VISIT_SECONDS)
+        traits[row, 2] = pause / (pause + 7 * 86_400)
+        traits[row, 3] = max(lengths[row], 1) ** -0.5
+    return traits
+
+
+@kernel
+def _centred(pauses: Array, lengths: Array, ranges: Array) -> Array:
+    traits = _traits(pauses, lengths)
+    for row in range(len(traits)):
+        for at in range(traits.shape[1]):
+            low, mean, high, trait = ranges[0, at], ranges[1, at], ranges[2, at], traits[row, at]
+            traits[row, at] = 0.0 if np.isnan(trait) else min(max(trait, low), high) - mean
+    return traits
+
+
+@kernel
+def _chances(items: Array, values: Array, logs: Array, traits: Array, learnt: Array, unit: float) -> Array:
+    """The formula above, over `unit`. `logs` is log(`values` + 0.02)."""
+    out, n_signals = np.zeros(items.shape), values.shape[1]
+    for row in range(len(items)):
+        z = out[row]
+        for signal in range(n_signals):
+            on_value, on_log = 0.0, 0.0
+            for at in range(len(learnt)):
+                on_value += traits[row, at] * learnt[at, signal]
+                on_log += traits[row, at] * learnt[at, n_signals + signal]
+            for place in range(len(z)):
+                log = logs[row, signal, place] / np.float32(3)
+                z[place] += values[row, signal, place] * np.float32(on_value) + log * np.float32(on_log)
+        largest, total = -np.inf, 0.0
+        for place in range(len(z)):
+            largest = max(largest, z[place]) if items[row, place] >= 0 else largest
+        for place in range(len(z)):
+            z[place] = np.exp(z[place] - largest) if items[row, place] >= 0 else 0.0
+            total += z[place]
+        for place in range(len(z)):
+            z[place] = z[place] / (total * unit) if items[row, place] >= 0 else -np.inf
+    return out
 
 
 def _features(values: Array) -> Array:
@@ -35,8 +75,11 @@ def _features(values: Array) -> Array:
     return np.concatenate([values, np.log(values + np.float32(0.02)) / np.float32(3)], axis=1)
 
 
+_SLICE = 128
+
+
 def _slices(n: int) -> list[slice]:
-    return [slice(start, start + 128) for start in range(0, max(n, 1), 128)]
+    return [slice(start, start + _SLICE) for start in range(0, max(n, 1), _SLICE)]
 
 
 @dataclass(frozen=True)
@@ -50,45 +93,44 @@ class Chances(Combiner):
     traits: Sequence[Sequence[float]] = field(hash=False, repr=False)  # Each trait's least, mean and largest value
     unit: float = 1.0  # The chance of a typical item in a top ten
 
+    @cached_property
+    def _arrays(self) -> tuple[Array, Array]:
+        """`traits`, and `learnt` times the `weights`."""
+        return np.array(self.traits, float), np.asarray(self.learnt) * np.tile(list(self.weights.values()), 2)
+
     def centred_traits(self, pool: Pool) -> Array:
         """Requests by `TRAITS`: how far each is from its mean; 0 where it is not known."""
-        low, mean, high = np.asarray(self.traits)
-        return np.asarray(np.nan_to_num(_traits(pool).clip(low, high) - mean))
+        return _centred(pool.pauses, pool.lengths, self._arrays[0])
 
-    def _pulls(self, pool: Pool) -> Array:
-        """Requests by signals by items: what each signal adds to z."""
-        values = pool.only(list(self.weights)).values
-        learnt = np.asarray(self.learnt) * np.tile(list(self.weights.values()), 2)
-        own = (self.centred_traits(pool)[:, :, None] * learnt).sum(axis=1).astype(np.float32)
-        by_feature = _features(values) * own[:, :, None]
-        return np.asarray(by_feature[:, : len(self.weights)] + by_feature[:, len(self.weights) :])
-
-    def _log_relevance(self, pool: Pool, pulls: Array) -> Array:
-        z = np.where(pool.lists.items >= 0, pulls.sum(axis=1, dtype=float), -1e9)
-        return np.asarray(z - logsumexp(z, axis=1, keepdims=True) - np.log(self.unit))
+    def _values(self, pool: Pool) -> Array:
+        return pool.values if pool.signals == tuple(self.weights) else pool.only(list(self.weights)).values
 
     def relevance(self, pool: Pool) -> Array:
         """The chances, in units of that of a typical item in a top ten."""
+        if len(pool) > _SLICE:
+            return np.concatenate(in_parallel(lambda rows: self.relevance(pool.at(rows)), _slices(len(pool))))
+        values = np.ascontiguousarray(self._values(pool))
+        logs = np.log(values + np.float32(0.02))
+        return _chances(pool.lists.items, values, logs, self.centred_traits(pool), self._arrays[1], self.unit)
 
-        def of_rows(rows: slice) -> Array:
-            part = pool.at(rows)
-            return np.where(part.lists.items >= 0, np.exp(self._log_relevance(part, self._pulls(part))), -np.inf)
-
-        slices = _slices(len(pool))
-        return np.concatenate(in_parallel(of_rows, slices)) if len(slices) > 1 else of_rows(slices[0])
+    def _pulls(self, pool: Pool) -> Array:
+        """Requests by signals by items: what each signal adds to z."""
+        own = (self.centred_traits(pool)[:, :, None] * self._arrays[1]).sum(axis=1).astype(np.float32)
+        by_feature = _features(self._values(pool)) * own[:, :, None]
+        return np.asarray(by_feature[:, : len(self.weights)] + by_feature[:, len(self.weights) :])
 
     def shares(self, pool: Pool) -> dict[str, Array]:
         """`base`, the relevance of the pool's average item, and what each signal adds to it or takes from it."""
         pulls, listed = self._pulls(pool), (pool.lists.items >= 0)[:, None]
         average = (pulls * listed).sum(axis=2, keepdims=True, dtype=float) / listed.sum(axis=2, keepdims=True).clip(1)
-        log_relevance, above_average = self._log_relevance(pool, pulls), pulls - average
+        above_average = pulls - average
         rise = above_average.sum(axis=1)
-        base = np.exp(log_relevance - rise)
+        base = self.relevance(pool).clip(0) / np.exp(rise)
         # The relevance is base * exp(rise). Each signal gets the part of the growth that it has of the rise.
         growth = base * exprel(rise)
         return {"base": base} | {name: growth * above_average[:, at] for at, name in enumerate(self.weights)}
 
-# %% ../../nbs/06_pipeline/03_chances.ipynb #b8454799
+# %% ../../nbs/06_pipeline/03_chances.ipynb #ef424d99
 PENALTY = 2.0  # One over the variance of the prior on each weight
 
 
@@ -171,7 +213,9 @@ def fit_chances(
 ) -> Chances:
     """Learn from every signal of `pool`. A lone signal keeps its own order: only how sure it is gets learned."""
     shape = len(TRAITS), 2 * len(pool.signals)
-    model = Chances(dict.fromkeys(pool.signals, 1.0), np.zeros(shape).tolist(), _ranges(_traits(pool)))
+    model = Chances(
+        dict.fromkeys(pool.signals, 1.0), np.zeros(shape).tolist(), _ranges(_traits(pool.pauses, pool.lengths))
+    )
     lessons = _lessons(pool, model.centred_traits(pool), hits, users)
     if len(pool.signals) > 1:
         learnt = _newton(lessons, np.asarray((start or model).learnt), np.ones(shape, bool))

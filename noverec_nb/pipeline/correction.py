@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['measure_exposure', 'Correction']
 
-# %% ../../nbs/06_pipeline/04_correction.ipynb #1b9defdc
+# %% ../../nbs/06_pipeline/04_correction.ipynb #ed69f104
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -18,12 +19,13 @@ from ..core.lists import pick, top_k
 from .sources import Pool
 from ..scorers.bayes import prior_factor
 
-# %% ../../nbs/06_pipeline/04_correction.ipynb #41e9f913
+# %% ../../nbs/06_pipeline/04_correction.ipynb #44929ad6
 @kernel
-def _correct(start: int, stop: int, items: Array, relevance: Array, factor: Array, bonus: Array, out: Array) -> None:
+def _correct(start: int, stop: int, items: Array, relevance: Array, factor: Array, scores: Array) -> None:
+    """Add the relevance to the bonus in `scores`; times each item's factor, if there are any."""
     for row in range(start, stop):
         for place in range(items.shape[1]):
-            out[row, place] = relevance[row, place] * factor[items[row, place]] + bonus[row, place]
+            scores[row, place] += relevance[row, place] * (factor[items[row, place]] if len(factor) else 1.0)
 
 
 def measure_exposure(pool: Pool, relevance: Array) -> pd.Series:
@@ -61,9 +63,10 @@ class Correction:
         known = np.append(self.exposure, self.exposure.min())
         return replace(self, exposure=pd.Series(known[find(self.exposure.index, item_ids)], item_ids))
 
-    def factors(self, n_items: int) -> Array:
-        """Per item: what its relevance is multiplied by."""
-        return prior_factor(np.asarray(self.exposure), self.correction) if self.correction else np.ones(n_items)
+    @cached_property
+    def factors(self) -> Array:
+        """Per item: what its relevance is multiplied by. Empty if `correction` is 0."""
+        return prior_factor(np.asarray(self.exposure), self.correction) if self.correction else np.ones(0)
 
     def bonus(self, popularity: Array) -> Array:
         """What is added for items of this `popularity`."""
@@ -74,6 +77,6 @@ class Correction:
         """Requests by items: the corrected scores."""
         if not self.active:
             return relevance
-        factors, scores = self.factors(len(pool.lists.item_ids)), self.bonus(pool.popularity)
-        over_rows(_correct, len(pool), pool.lists.items, relevance, factors, scores, scores)
+        scores = self.bonus(pool.popularity)
+        over_rows(_correct, len(pool), pool.lists.items, relevance, self.factors, scores)
         return scores

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['n_candidates', 'Ranked', 'Pipeline', 'chunks', 'pools_of', 'serve', 'to_json', 'from_json']
 
-# %% ../../nbs/06_pipeline/05_pipeline.ipynb #9e27d4e3
+# %% ../../nbs/06_pipeline/05_pipeline.ipynb #ffef79d7
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,16 +16,17 @@ import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
-from ..core.kernels import Array, in_parallel
+from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, pick, stack, top_k
 from ..data.folds import sample_users
 from .chances import Chances
 from .combiners import Blend, Combiner
 from .correction import Correction
 from .sources import Alone, Block, Candidates, Parts, Pool, Signals, Source, stack_pools
+from ..rerank.rules import InOrder
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/06_pipeline/05_pipeline.ipynb #05bb1e55
+# %% ../../nbs/06_pipeline/05_pipeline.ipynb #92583765
 def n_candidates(k: int) -> int:
     """How many items a re-ranker chooses from."""
     return max(100, 2 * k)
@@ -35,6 +37,25 @@ class Ranked(NamedTuple):
 
     lists: Lists
     places: Array  # Requests by ranks; -1 as padding
+
+
+@kernel
+def _resort(places: Array, relevance: Array, items: Array, pins: Array) -> None:
+    """Sort each row of `places` by falling relevance, and then by place. Pinned items are passed over."""
+    ranks = np.empty(places.shape[1], np.int32)
+    for row in range(len(places)):
+        own, worth, n = places[row], relevance[row], 0
+        for rank in range(len(own)):
+            place = own[rank]
+            if place < 0 or (len(pins) and pins[items[row, place]]):
+                continue
+            ranks[n], at, n = rank, n, n + 1
+            while at and (worth[own[ranks[at - 1]]], -own[ranks[at - 1]]) < (worth[place], -place):
+                own[ranks[at]], at = own[ranks[at - 1]], at - 1
+            own[ranks[at]] = place
+
+
+_IN_ORDER, _NO_PINS = InOrder(), np.zeros(0, np.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +71,9 @@ class Pipeline:
     k: int = 10
     parts: Parts = field(default=Parts(), repr=False)
 
-    def fit(self, data: Dataset, seed: int = 0) -> Self:
+    def fit(self, data: Dataset, seed: int = 0, ready: Parts | None = None) -> Self:
         """Fit the parts on `data`. An exposure that has not been measured is, on a sample of its users."""
-        parts = self.parts.only(self.source.scorers, [self.method]).fit(data, "Fitting")
+        parts = self.parts.only(self.source.scorers, [self.method]).fit(data, "Fitting", ready)
         fitted = replace(self, parts=parts, correction=self.correction.for_items(data.item_ids))
         if not self.correction.correction or self.correction.exposure is not None:
             return fitted
@@ -60,7 +81,7 @@ class Pipeline:
         sample = stack_pools(in_parallel(lambda users: self.source.pool(Block(parts, data, users)), blocks))
         return replace(fitted, correction=self.correction.fit(sample, self.combiner.relevance(sample)))
 
-    @property
+    @cached_property
     def reranker(self) -> Reranker | None:
         """The re-ranker at this `diversity`, if there is one that does anything."""
         if self.method is None or self.diversity == 0:
@@ -70,31 +91,46 @@ class Pipeline:
 
     def candidates(self, pool: Pool, relevance: Array) -> Ranked:
         """What the re-ranker chooses from: the best items by corrected score."""
+        lists, limits = pool.lists, pool.lists.limits
         depth = self.k if self.reranker is None else n_candidates(self.k)
+        if limits is not None:
+            depth, limits = lists.items.shape[1], limits._replace(k=self.k)
         places, scores = top_k(self.correction(pool, relevance), depth)
-        return Ranked(replace(pool.lists, items=pick(pool.lists.items, places, -1), scores=scores), places)
+        items = pick(lists.items, places, -1)
+        return Ranked(Lists(lists.users, items, scores, lists.user_ids, lists.item_ids, limits), places)
+
+    def places(self, pool: Pool, relevance: Array, asked: Dataset, candidates: Ranked) -> Array:
+        """Requests by ranks: where in the pool the items of the final list are; -1 as padding."""
+        offered, k = candidates.lists, min(self.k, candidates.places.shape[1])
+        places = pick(candidates.places, (self.reranker or _IN_ORDER).choose(offered, asked, k), -1)
+        if self.resort:
+            _resort(places, relevance, pool.lists.items, _NO_PINS if offered.limits is None else offered.limits.pins)
+        return places
 
     def rank(self, pool: Pool, relevance: Array, asked: Dataset, candidates: Ranked | None = None) -> Ranked:
         """The final lists. An item takes the score of the rank that it moves to, so that scores still fall."""
-        offered, places = candidates or self.candidates(pool, relevance)
-        k = min(self.k, places.shape[1])
-        reranker = self.reranker
-        places = places[:, :k].copy() if reranker is None else pick(places, reranker.choose(offered, asked, k), -1)
-        if self.resort:
-            order = np.lexsort([places, -pick(relevance, places, -np.inf)])
-            places = np.take_along_axis(places, order, axis=1)
-        places[pool.fixed] = np.where(pool.lists.items[pool.fixed, :k] >= 0, np.arange(k), -1)
-        scores = np.where(pool.fixed[:, None], pool.lists.scores[:, :k], offered.scores[:, :k])
-        items = pick(pool.lists.items, places, -1)
-        return Ranked(replace(pool.lists, items=items, scores=np.where(items >= 0, scores, np.nan)), places)
+        candidates = candidates or self.candidates(pool, relevance)
+        places = self.places(pool, relevance, asked, candidates)
+        k = places.shape[1]
+        scores = candidates.lists.scores[:, :k].copy()
+        if pool.fixed.any():
+            fallback = replace(pool.lists.at(pool.fixed), limits=candidates.lists.limits)
+            places[pool.fixed], scores[pool.fixed] = _IN_ORDER.choose(fallback, asked, k), fallback.scores[:, :k]
+        scores[places < 0] = np.nan
+        return Ranked(replace(pool.lists, items=pick(pool.lists.items, places, -1), scores=scores, limits=None), places)
 
     def __call__(self, asked: Dataset, users: Array, candidates: Lists | None = None) -> Lists:
         """The lists of these users or requests. The pipeline must be fitted."""
+        if len(users) == 1:  # A live request need not wait for threads to start.
+            pool = self.source.pool(Block(self.parts, asked, users, candidates))
+            return self.rank(pool, self.combiner.relevance(pool), asked).lists
         jobs = chunks(users, asked.n_items)
         return stack(in_parallel(lambda chunk: serve([self], self.parts, asked, chunk, candidates)[0], jobs))
 
     def with_length(self, k: int) -> Self:
         """The same pipeline for lists of `k` items. The pool grows with the number of candidates."""
+        if k == self.k:
+            return self
         if (size := getattr(self.source, "size", None)) is None:
             return replace(self, k=k)
         source = replace(self.source, size=size * n_candidates(k) // n_candidates(self.k))  # type: ignore[type-var]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['explained']
 
-# %% ../../nbs/06_pipeline/06_reasons.ipynb #d4fb0f86
+# %% ../../nbs/06_pipeline/06_reasons.ipynb #7a97609f
 from collections.abc import Mapping
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..core.lists import Lists, pick
 from .pipeline import Pipeline, Ranked, pools_of
 from .sources import Pool
 from ..rerank.explain import explain
+from ..rerank.rules import InOrder
 from ..rerank.shared import item_names, phrase
 from ..scorers.linear import LinearScorer
 
@@ -57,7 +58,7 @@ def _because(pipeline: Pipeline, shares: Mapping[str, Array], asked: Dataset, li
             because[owner[at], rank] += ("; " if nth else "") + names[histories.items[at]]
     return because
 
-# %% ../../nbs/06_pipeline/06_reasons.ipynb #c8cf6e20
+# %% ../../nbs/06_pipeline/06_reasons.ipynb #c4f231d9
 def _rank_among(places: Array, ranked_places: Array) -> Array:
     """Requests by ranks: where in `ranked_places` each of `places` is, from 0."""
     return np.asarray((places[:, :, None] == ranked_places[:, None]).argmax(axis=2))
@@ -85,7 +86,7 @@ def _shares(pipeline: Pipeline, pool: Pool, candidates: Ranked, final: Ranked) -
     def of_listed(values: Array, places: Array = final.places) -> Array:
         return pick(values, places, 0)
 
-    factors = pipeline.correction.factors(len(pool.lists.item_ids))[final.lists.items]
+    factors = pipeline.correction.factors[final.lists.items] if pipeline.correction.correction else 1.0
     shares = {name: of_listed(share) * factors for name, share in pipeline.combiner.shares(pool).items()}
     shares["unpopularity"] = pipeline.correction.bonus(of_listed(pool.popularity))
     own_score = of_listed(candidates.lists.scores, _rank_among(final.places, candidates.places))
@@ -109,6 +110,12 @@ def explained(pipeline: Pipeline, asked: Dataset, users: Array, offered: Lists |
     moves.loc[fixed, "input_rank"] = rank[fixed] + 1
     fallback = "Popular" if pipeline.parts.fallback == "popularity" else "Trending"
     moves.loc[fixed, "reason"] = f"{fallback}: this user has no history."
+    if (limits := candidates.lists.limits) is not None:
+        by_rules = pick(candidates.places, InOrder().choose(candidates.lists, asked, final.places.shape[1]), -1)
+        also_by_rules = (final.places[:, :, None] == by_rules[:, None]).any(axis=2)[row, rank]
+        brought_in = also_by_rules & (_rank_among(final.places, candidates.places)[row, rank] >= pipeline.k)
+        moves.loc[brought_in & ~fixed, "reason"] = "Brought in to keep the rules."
+        moves.loc[limits.pins[final.lists.items[row, rank]] > 0, "reason"] = "Pinned."
     return final.lists.to_frame().assign(
         **{f"share_{name}": share[row, rank] for name, share in shares.items()},
         because=_because(pipeline, shares, asked, final.lists)[row, rank],

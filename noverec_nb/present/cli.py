@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/09_present/13_cli.ipynb #5faf6e3b
+# %% ../../nbs/09_present/13_cli.ipynb #f7c1b115
 import io
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
 from .cli_lists import blend, evaluate, rerank
 from .cli_runs import recommend, run, tune
 
-# %% ../../nbs/09_present/13_cli.ipynb #81c62f6f
+# %% ../../nbs/09_present/13_cli.ipynb #eadf6720
 app = typer.Typer(
     help="How much more novelty, diversity and coverage can a recommender have without losing accuracy?",
     no_args_is_help=True,
@@ -22,6 +24,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"noverec {version('noverec_nb')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 for function in (run, recommend, evaluate, rerank, tune, blend):
     app.command()(function)
 

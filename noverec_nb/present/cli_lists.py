@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['Train', 'Items', 'Out', 'Recs', 'evaluate', 'rerank', 'blend']
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #0b5d1119
+# %% ../../nbs/09_present/11_cli_lists.ipynb #91135bf2
 import json
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from ..core.messages import InputError
-from .terminal import Columns, Dates, command, print_table
+from ..core.messages import InputError, check_choice
+from .cli_settings import Config, Exclude, Scheduler, excluded, settings_of
+from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #75866739
+# %% ../../nbs/09_present/11_cli_lists.ipynb #8393e629
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -35,8 +37,12 @@ def evaluate(
     ] = None,
     budget: Annotated[float, typer.Option(help="The share of the first file's NDCG that another may lose.")] = 0.05,
     as_json: Annotated[bool, typer.Option("--json", help="Print the means as JSON.")] = False,
+    table: Annotated[
+        str | None, typer.Option(metavar="markdown|latex", help="Print a table for a paper, with significance marked.")
+    ] = None,
     comparisons: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the paired comparisons.")] = None,
     per_user: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each user's values.")] = None,
+    scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,
 ) -> None:
@@ -49,40 +55,101 @@ def evaluate(
             check_output(path, [*recs, test, train, items])
         if comparisons and per_user and comparisons.resolve() == per_user.resolve():
             raise InputError(f"--comparisons and --per-user are both {per_user}. Give each a file of its own.")
-        table = evaluate(recs, test, train, items, k=k, metrics=metrics, budget=budget, columns=columns, dates=dates)
-        for path, detail in [(per_user, table.per_user), (comparisons, table.comparisons)]:
+        if table is not None:
+            check_choice("table", table, ["markdown", "latex"])
+            if as_json:
+                raise InputError("--table and --json both print the means. Choose one.")
+        options: dict[str, Any] = {"k": k, "metrics": metrics, "budget": budget, "columns": columns, "dates": dates}
+        scores = evaluate(recs, test, train, items, client=scheduler, **options)
+        for path, detail in [(per_user, scores.per_user), (comparisons, scores.comparisons)]:
             if path:
                 write_table(detail, path)
     if as_json:
-        print(json.dumps(table.astype(object).where(table.notna(), None).to_dict("index"), indent=2))
-        return
-    print_table(table.T.rename_axis("metric").reset_index(allow_duplicates=True))
-    if len(table.comparisons):
-        title = (
-            f"\nDifference from {table.index[0]}, with its 95% interval; the verdict allows a loss of {budget * 100:g}%"
-        )
-        print_table(table.comparisons.drop(columns=["reference", "users_needed"]), title)
+        print(json.dumps(scores.astype(object).where(scores.notna(), None).to_dict("index"), indent=2))
+    elif table:
+        print(printable(scores.to_paper(table)), end="")
+    else:
+        print_table(scores.T.rename_axis("metric").reset_index(allow_duplicates=True))
+        if len(scores.comparisons):
+            title = f"Difference from {scores.index[0]}, with its 95% interval"
+            title = f"\n{title}; the verdict allows a loss of {budget * 100:g}%"
+            print_table(scores.comparisons.drop(columns=["reference", "users_needed"]), title)
+
+
+def _rerank_by_method(settings: dict[str, Any]) -> None:
+    from noverec_nb.experiment.rerank_lists import rerank
+    from noverec_nb.present.files import check_output, write_table
+    from noverec_nb.rerank.rules import Rules
+
+    if given := [name for name in ["system", "scheduler"] if settings.pop(name) is not None]:
+        raise InputError(f"--{given[0]} goes with a tuned setting. Pass --run, or drop it.")
+    out, rules, gone = settings.pop("out"), Rules.of(settings.pop("rules")), excluded(settings.pop("exclude"))
+    check_output(out, settings.values())
+    rules = replace(rules, exclude=[*excluded(rules.exclude), *gone])
+    write_table(rerank(rules=rules, **{name: value for name, value in settings.items() if value is not None}), out)
+
+
+def _rerank_by_run(settings: dict[str, Any]) -> None:
+    from noverec_nb.data.attributes import is_table_name
+    from noverec_nb.experiment.parts import is_folder, rerank_parts
+    from noverec_nb.experiment.record import TABLES
+    from noverec_nb.experiment.serving import open_model
+    from noverec_nb.pipeline.tuned import TunedReranker
+    from noverec_nb.present.files import check_output, write_table
+
+    if given := [name for name in ["method", "diversity", "k", "rules"] if settings[name] is not None]:
+        raise InputError(f"With --run, `{given[0]}` is the one that was tuned. Drop it, or tune again.")
+    candidates, out, items, train = (settings[name] for name in ["candidates", "out", "items", "train"])
+    as_parts = is_folder(candidates) and out is not None and (Path(out).is_dir() or not is_table_name(str(out)))
+    if not as_parts:
+        check_output(out, [*settings.values(), *(Path(settings["run"], f"{name}.csv") for name in TABLES)])
+    if settings["scheduler"] is not None and not is_folder(candidates):
+        raise InputError("--scheduler shares out the parts of a folder, and the candidates are one file. Drop it.")
+
+    reranker = open_model(TunedReranker, settings["run"], settings["system"])
+    if items or train:
+        reranker = reranker.refit(train, items, columns=settings["columns"], dates=settings["dates"])
+    options = {"exclude": excluded(settings["exclude"]), "columns": settings["columns"], "dates": settings["dates"]}
+    if not is_folder(candidates):
+        write_table(reranker.apply(candidates, **options), out)
+    elif (
+        lists := rerank_parts(reranker, candidates, out if as_parts else None, client=settings["scheduler"], **options)
+    ) is not None:
+        write_table(lists, out)
 
 
 def rerank(
-    candidates: Annotated[Path, typer.Argument(help="A file of user_id, item_id and score, rank or both.")],
+    context: typer.Context,
+    candidates: Annotated[
+        Path | None, typer.Argument(help="A file of user_id, item_id and score, rank or both; or a folder of parts.")
+    ] = None,
+    run: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Apply the setting that `tune --save` wrote, with its rules.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(metavar="NAME", help="With --run: another rung, as in rung-3.")] = None,
     items: Items = None,
     train: Train = None,
-    method: Annotated[str, typer.Option(help="A re-ranker and its options, as in mmr:aggregate=mean.")] = "mmr",
+    method: Annotated[
+        str | None, typer.Option(help="A re-ranker and its options, as in mmr:aggregate=mean.  [default: mmr]")
+    ] = None,
     diversity: Annotated[float | None, typer.Option(help="From 0 (keep the order) to 1.  [default: 0.3]")] = None,
-    k: Annotated[int, typer.Option("--k", "-k", help="The length of the new lists.")] = 10,
-    out: Out = None,
+    k: Annotated[int | None, typer.Option("--k", "-k", help="The length of the new lists.  [default: 10]")] = None,
+    exclude: Exclude = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write .csv, .parquet or .xlsx; with --run and parts, a folder.")
+    ] = None,
+    scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,
+    config: Config = None,
 ) -> None:
     """Pick a more varied top k from each user's candidates."""
-    from noverec_nb.experiment.rerank_lists import rerank
-    from noverec_nb.present.files import check_output, write_table
-
     with command():
-        check_output(out, [candidates, items, train])
-        lists = rerank(candidates, items, train, method=method, diversity=diversity, k=k, columns=columns, dates=dates)
-        write_table(lists, out)
+        settings = settings_of(context, required=["candidates"])
+        if settings["run"] is None:
+            _rerank_by_method({name: value for name, value in settings.items() if name != "run"})
+        else:
+            _rerank_by_run(settings)
 
 
 def blend(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/09_present/04_explorer.ipynb #2a590f97
+# %% ../../nbs/09_present/04_explorer.ipynb #712810f9
 from dataclasses import replace
 from html import escape
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.messages import InputError
-from ..data.folds import FromSplit, Protocol
+from ..core.messages import InputError, collect_notes
+from ..data.folds import FromSplit, Periods, Protocol
+from ..data.gather import gather
 from ..data.replay import PER_WINDOW, Replay
 from ..data.splits import TEST, TRAIN, VALIDATION, split_by_role
 from ..data.values import parse_time
@@ -28,7 +29,7 @@ from ..pipeline.sources import stack_pools
 from .theme import COLOURS
 from ..rerank.shared import item_names
 
-# %% ../../nbs/09_present/04_explorer.ipynb #da5d97c2
+# %% ../../nbs/09_present/04_explorer.ipynb #eb7b2b83
 def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float], x: str, y: str, floor: float) -> str:
     """The trials in grey, the frontier, the budget and the current point, as SVG."""
 
@@ -54,6 +55,11 @@ def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float]
 def _protocol(run: Record) -> Protocol:
     """The protocol of a run, from what it saved."""
     data, options = run.data, run.info["options"]
+    if run.candidates is not None:
+        held_out = run.heldout[run.heldout["split"] == "validation"].drop(columns="split")
+        with collect_notes(quiet=True):  # The tuning has said all that there is to say of these tables.
+            searched = gather({"candidates": run.candidates}, train=data, test=held_out)
+        return Periods(searched, searched, options["seed"])
     if run.info["data"]["split"] == "replay":
         cut = None if options["cut"] is None else parse_time(options["cut"], data)
         return Replay(data, cut, options["requests"] or PER_WINDOW, options["seed"])
@@ -70,11 +76,13 @@ class Explorer:
             import ipywidgets as widgets
         except ImportError:
             raise InputError("The explorer needs ipywidgets. Install noverec_nb with its `widgets` extra.") from None
-        self.run, self.pipeline, self.names = run, pipeline, item_names(run.data)
         protocol, metrics = _protocol(run), get_metrics([f"NDCG@{pipeline.k}", *run.info["options"]["goals"]])
         parts = replace(pipeline.parts, fallback="popularity").follow(protocol.log)
         (validation,) = validations(protocol, parts, [pipeline.source], metrics).values()
-        self.validation = validation.knowing(pipeline.combiner)
+        self.run, self.validation = run, validation.knowing(pipeline.combiner)
+        asked = validation.folds[0].asked
+        self.names = item_names(asked)
+        self.pipeline = replace(pipeline, correction=pipeline.correction.for_items(asked.item_ids))
 
         def slider(name: str, value: float, most: float) -> Any:
             look = {"style": {"description_width": "9em"}, "layout": {"width": "25em"}}

@@ -18,7 +18,7 @@ from ..experiment.record import Record
 from ..experiment.summary import summary
 from .figures import BEYOND, FIGURES, RANK_AWARE, groups_by
 
-# %% ../../nbs/09_present/03_report.ipynb #187caeba
+# %% ../../nbs/09_present/03_report.ipynb #a6c541d0
 def _key_labels(run: Record) -> list[str]:
     """Accuracy, and the goals."""
     options = run.info["options"]
@@ -73,6 +73,11 @@ def _settings_table(run: Record) -> pd.DataFrame:
     return pd.DataFrame.from_dict(rows, orient="index").reset_index(names="system")
 
 
+def _rules_table(run: Record) -> pd.DataFrame:
+    rows = [row for row in run.info["rules_cost"] or [] if row["metric"] in _key_labels(run)]
+    return pd.DataFrame(rows).rename(columns={"without": "without the rules", "with": "with them"})
+
+
 def _tables(run: Record) -> dict[str, pd.DataFrame]:
     roles, labels, comparisons = run.roles, _key_labels(run), run.comparisons
     answer = (comparisons["system"] == roles.chosen) & (comparisons["reference"] == roles.reference)
@@ -81,6 +86,7 @@ def _tables(run: Record) -> dict[str, pd.DataFrame]:
     return {
         "main": test[test["system"].isin([*roles.main, *roles.simple])],
         "answer": comparisons.loc[answer & comparisons["metric"].isin(labels), ["metric", "difference", "low", "high"]],
+        "rules": _rules_table(run),
         "ladder": _ladder_table(run),
         **{by: _group_table(run, by) for by in ["window", "situation", "taste"]},
         "others": others[["system", "reference", "difference", "low", "high"]],
@@ -88,7 +94,7 @@ def _tables(run: Record) -> dict[str, pd.DataFrame]:
         "all": run.metrics,
     }
 
-# %% ../../nbs/09_present/03_report.ipynb #3ba609f6
+# %% ../../nbs/09_present/03_report.ipynb #faf609c3
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 58rem; margin: auto;
 padding: 1rem; }
@@ -144,6 +150,16 @@ on a rung whose true loss is over the budget is at most about 2.5%. The chosen r
 optimistic.</p>{{ figure("ladder") }}
 {% else %}<p>This run has no ladder. It chose its setting on validation alone, near these:</p>{% endif %}
 {{ table("ladder") }}
+{% if options.rules %}{% set rules = options.rules %}<h2>What the rules cost</h2>
+<p>Every list in this report keeps these rules, as far as its candidates allow:</p><ul>
+{%- if 'exclude' in rules %}<li>Excluded items: {{ "{:,}".format(rules.exclude | length) }}.</li>{% endif %}
+{%- for name, n in rules.get("at_most", {}).items() %}
+<li>At most {{ n }} {{ "with" if "=" in name else "of any one" }} <i>{{ name }}</i>.</li>{% endfor %}
+{%- for name, n in rules.get("at_least", {}).items() %}<li>At least {{ n }} with <i>{{ name }}</i>.</li>{% endfor %}
+{%- for item, rank in rules.get("pin", {}).items() %}<li>Item <i>{{ item }}</i> at rank {{ rank }}.</li>{% endfor %}
+</ul>
+<p>This is what they alone do to <b>{{ roles.reference }}</b>, with a 95% interval. The budget is a share of its NDCG
+with the rules.</p>{{ table("rules") }}{% endif %}
 {% if tables.window | length %}<h2>Window by window</h2>
 <p>The verdict is about the test period as a whole. A loss that grows from window to window is a warning for the time
 after it. The table gives NDCG.</p>{{ figure("windows") }}{{ table("window") }}{% endif %}

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Result', 'run', 'tune']
 
-# %% ../../nbs/09_present/05_result.ipynb #0066bad8
-from collections.abc import Sequence
-from dataclasses import fields, replace
+# %% ../../nbs/09_present/05_result.ipynb #ff3f6fd9
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from html import escape
 from os import PathLike
 from pathlib import Path
@@ -16,30 +16,30 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.dataset import Dataset
 from ..core.interfaces import Metric, Reranker
 from ..core.messages import InputError, check_choice, collect_notes, progress
 from ..data.columns import ColumnSpec
 from ..data.files import Source
-from ..data.gather import gather, name_sources
+from ..data.gather import Period, gather_periods, name_sources
 from ..data.known import load
+from ..data.read import origin_of
 from ..experiment.conclude import KNOBS, signed
 from ..experiment.execution import on_cluster
 from ..experiment.options import GOALS, Options
-from ..experiment.record import Record, replacing
+from ..experiment.record import RUN, Record
 from ..experiment.run import run_experiment
+from ..experiment.serving import Model, pipeline_in, suited
 from ..experiment.summary import summary
 from ..experiment.tune import tune_experiment
-from ..pipeline.pipeline import Pipeline, from_json
+from ..pipeline.pipeline import Pipeline
 from ..pipeline.recommender import Recommender
-from ..pipeline.sources import Parts
+from ..pipeline.tuned import TunedReranker
 from .figures import draw, figures_of, png
 from .files import note_formulas
 from .report import headline, render
-from ..rerank.names import get_reranker
-from ..scorers.names import get_scorer
+from ..rerank.rules import Rules
 
-# %% ../../nbs/09_present/05_result.ipynb #2aa44c65
+# %% ../../nbs/09_present/05_result.ipynb #a21534e1
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -64,6 +64,12 @@ class Result(Record):
         """What was dropped, merged or assumed, and what to know about the split."""
         return list(self.info["notes"])
 
+    @property
+    def rules_cost(self) -> pd.DataFrame | None:
+        """By metric: the reference's test `without` the rules and `with` them, and the difference with its interval."""
+        rows = self.info["rules_cost"]
+        return pd.DataFrame(rows).set_index("metric").astype(float) if rows else None
+
     def __repr__(self) -> str:
         return f"{self.summary}\n\n{headline(self).to_string(index=False, float_format='{:.4f}'.format)}"
 
@@ -81,7 +87,7 @@ class Result(Record):
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write the run folder, whole or not at all, and return the path of its report."""
-        with replacing(folder) as draft:
+        with RUN.replacing(folder) as draft:
             note_formulas(
                 pd.concat([table[["user_id", "item_id"]] for table in (self.lists, self.heldout)]),
                 "import the run's CSV files as text",
@@ -102,20 +108,7 @@ class Result(Record):
         parts: dict[str, Any] | None = None,  # For a loaded run: the scorers and re-rankers that were given as objects
     ) -> Pipeline:
         """One of the run's pipelines, with its parts unfitted."""
-        info, saved = self.info, dict(self.info["systems"])
-        for number, knobs in enumerate(info["ladder"]["rungs"] if info["ladder"] else []):
-            saved[f"rung-{number}"] = saved[self.roles.reference] | knobs
-        check_choice("system", system := system or self.roles.chosen, saved)
-        bare, given = from_json(saved[system], Parts(), self.exposure), {**self.parts, **(parts or {})}
-        signals = {name: given.get(name, spec) for name, spec in info["signals"].items()}
-        methods = {name: given.get(name, spec) for name, spec in info["methods"].items()}
-        wanted = Parts(signals, methods, info["fallback"]).only(bare.source.scorers, [bare.method])
-        if missing := [name for name, part in {**wanted.scorers, **wanted.rerankers}.items() if part is None]:
-            remedy = f"In Python, pass it again: `result.recommender(parts={{{missing[0]!r}: ...}})`"
-            raise InputError(f"{missing[0]} was given as an object, which a saved run does not hold. {remedy}.")
-        scorers = {name: get_scorer(part) for name, part in wanted.scorers.items()}
-        rerankers = {name: get_reranker(part) for name, part in wanted.rerankers.items()}
-        return replace(bare, parts=replace(wanted, scorers=scorers, rerankers=rerankers))
+        return pipeline_in(self.info, self.exposure, system, {**self.parts, **(parts or {})})
 
     def recommender(
         self,
@@ -123,19 +116,28 @@ class Result(Record):
         parts: dict[str, Any] | None = None,  # As for `pipeline`
     ) -> Recommender:
         """One of the run's systems or rungs, refitted on all the data."""
-        if self.tuned is not None:
-            raise InputError(
-                "This result tuned another model's candidates, and has no model. Its `lists` are the tuned ones."
-            )
-        return Recommender.of(self.pipeline(system, parts), self.data, self.info["seed"])
+        return self._fitted(Recommender, system, parts)
 
-    def explore(self) -> Any:
+    def reranker(
+        self,
+        system: str | None = None,  # As for `pipeline`
+        parts: dict[str, Any] | None = None,  # As for `pipeline`
+    ) -> TunedReranker:
+        """The tuned setting or another rung, fitted, for new candidates of the same model."""
+        return self._fitted(TunedReranker, system, parts)
+
+    def _fitted(self, kind: type[Model], system: str | None, parts: dict[str, Any] | None) -> Model:
+        pipeline = pipeline_in(suited(kind, self.info), self.exposure, system, {**self.parts, **(parts or {})})
+        return kind.of(pipeline, self.data, self.info["seed"])
+
+    def explore(
+        self,
+        parts: dict[str, Any] | None = None,  # As for `pipeline`
+    ) -> Any:
         """Sliders for the signals and the knobs, in JupyterLab. Needs the `widgets` extra."""
         from noverec_nb.present.explorer import Explorer
 
-        if self.tuned is not None:
-            raise InputError("The explorer needs a run on a log. This result tuned another model's candidates.")
-        return Explorer(self, self.pipeline()).widget
+        return Explorer(self, self.pipeline(parts=parts)).widget
 
 
 def run(
@@ -143,14 +145,16 @@ def run(
     items: Source = None,  # As for `nr.load`
     *,
     client: Any = None,  # A Dask client, or a scheduler's address
-    **options: Any,  # The fields of `Options`: k, seed, budget, goals, methods, signals, preset, split...
+    columns: ColumnSpec = None,  # As for `read`
+    dates: str | None = None,  # As for `read`
+    **options: Any,  # The fields of `Options`: k, seed, budget, goals, model, rules, split...
 ) -> Result:
     """Find the most discovery within an accuracy budget, and test it against the baselines."""
     for name in options:
         check_choice("option", name, [field.name for field in fields(Options)])
     settings = Options(**options)
     with on_cluster(client):
-        record = run_experiment(data if isinstance(data, Dataset) and items is None else load(data, items), settings)
+        record = run_experiment(load(data, items, columns=columns, dates=dates), settings)
     return Result(**vars(record))
 
 
@@ -160,21 +164,35 @@ def tune(
     train: Source,  # The interactions that the model learnt from
     items: Source = None,  # Item features and the catalogue
     *,
+    test: Source = None,  # The held-out interactions of a later period, on which the ladder is climbed
+    test_candidates: Source = None,  # The model's candidates for that period
+    rules: Rules | Mapping[str, Any] | None = None,  # What every list must keep to
     budget: float = 0.05,  # The share of the candidates' NDCG that may be given up
     k: int = 10,
     goals: str | Sequence[str | Metric] = GOALS,  # The metrics to raise
     methods: str
     | Sequence[str | Reranker]
     | None = None,  # The re-rankers to try; by default those that suit the goals
+    metrics: str | Sequence[str | Metric] = (),  # More metrics to report
     seed: int = 0,
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
 ) -> Result:
     """Find the most discovery that another model's candidates give within an accuracy budget."""
-    options = Options(k=k, seed=seed, budget=budget, goals=goals, methods=methods)
+    options = Options(k=k, seed=seed, budget=budget, goals=goals, methods=methods, metrics=metrics, rules=rules)
+    if (test is None) != (test_candidates is None):
+        raise InputError("A later period needs both `test` and `test_candidates`. Pass both, or neither.")
+    periods = [Period(name_sources(candidates, "candidates"), validation, "validation")]
+    if test is not None:
+        offered = name_sources(test_candidates, "test_candidates")
+        periods.append(
+            Period({name + " (test)" * (name in periods[0].lists): one for name, one in offered.items()}, test)
+        )
     with collect_notes() as notes, on_cluster(client):
-        sources = name_sources(candidates, "candidates")
-        inputs = gather(sources, train=train, test=validation, items=items, columns=columns, dates=dates)
-        record = tune_experiment(inputs, options)
-    return Result(**vars(signed(record, record.data, notes, fallback="popularity")))
+        inputs, *later = gather_periods(periods, train, items, columns, dates)
+        record = tune_experiment(inputs, later[0] if later else None, options)
+    files = {"candidates": candidates, "validation": validation, "train": train, "items": items}
+    files |= {"test": test, "test_candidates": test_candidates}
+    origin = {name: origin_of(source) for name, source in files.items()} | {"columns": columns, "dates": dates}
+    return Result(**vars(signed(record, record.data, notes, origin, fallback="popularity")))

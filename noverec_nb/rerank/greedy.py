@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCALES', 'Gain', 'standardise', 'stretch', 'Trace', 'Greedy']
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #060f1835
+# %% ../../nbs/05_rerank/01_greedy.ipynb #089098db
 import hashlib
 import inspect
 import sys
@@ -21,6 +21,7 @@ from numba.extending import is_jitted, register_jitable
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import Array, inner_kernel, kernel, over_rows
+from ..core.limits import closed_places
 from ..core.lists import Lists
 from ..core.messages import check_choice
 from .shared import need_train, phrase
@@ -117,7 +118,7 @@ def _rescale(scores: Array, scale: int, out: Array) -> None:
         for place in range(len(scores)):
             out[place] = scores[place]
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #0741755c
+# %% ../../nbs/05_rerank/01_greedy.ipynb #ca47bc88
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -134,12 +135,14 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
     # numba keys its cache on a closure's contents, so holding the source's hash renews it when a gain changes.
     source = _fingerprint(gain) if cached else ""
 
-    def loop(start: int, stop: int, state: Any, lists: Any, delta: Array, scale: int, shape: Any, trace: Any) -> None:
+    def loop(start: int, stop: int, state: Any, lists: Any, limits: Any, settings: Any, trace: Any) -> None:
         len(source)
-        (all_items, all_scores), (places, terms) = lists, trace
+        (all_items, all_scores), (delta, scale, shape), (places, terms) = lists, settings, trace
         width = all_items.shape[1]
         work, relevance, gains = np.empty(shape), np.empty(width), np.empty(width)
         taken_by = np.full(width + 1, -1)
+        if limits is not None:  # Without limits, numba leaves these branches out.
+            counts = np.zeros(len(limits.most), np.int32)
         for row in range(start, stop):
             n, first = width, 0
             while n > 0 and all_items[row, n - 1] < 0:
@@ -150,9 +153,13 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
             _rescale(scores, scale, relevance)
             work.fill(0)
             for rank in range(min(places.shape[1], n)):
-                chosen = places[row, :rank]
+                chosen = closed = places[row, :rank]
+                if limits is not None:
+                    closed, first = closed_places(limits, items, chosen, counts)
+                    if first < 0:
+                        break
                 gain(state, row, items, scores, chosen, work, out)
-                best = _pick(relevance, out, chosen, first, delta[row], scale, terms[row, rank])
+                best = _pick(relevance, out, closed, first, delta[row], scale, terms[row, rank])
                 places[row, rank], terms[row, rank, 3], taken_by[best] = best, work[-1, best], row
                 while taken_by[first] == row:
                     first += 1
@@ -188,6 +195,11 @@ class Greedy(Reranker):
         super().__post_init__()
         check_choice("scale", self.scale, SCALES)
 
+    @property
+    def keeps_limits(self) -> bool:
+        """The loop keeps them, unless a subclass chooses in another way."""
+        return type(self).choose is Greedy.choose
+
     @staticmethod
     @abstractmethod
     def gain(state: Any, row: int, items: Array, scores: Array, chosen: Array, work: Array, out: Array) -> None:
@@ -212,8 +224,8 @@ class Greedy(Reranker):
         shape = max(int(rows), 1), max(int(columns), candidates.items.shape[1])
         scale = _Z_ONCE if self.once and self.scale == "z" else SCALES.index(self.scale)
         settings = np.full(n, self.diversity, float), scale, shape
-        over_rows(_loop(self.gain, self.compiled), n, state, lists, *settings, (places, terms))
-        return Trace(places, *np.moveaxis(terms, 2, 0))
+        over_rows(_loop(self.gain, self.compiled), n, state, lists, candidates.limits, settings, (places, terms))
+        return Trace(places, *terms.transpose(2, 0, 1))
 
     def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
         """The places that the loop picks."""

@@ -33,7 +33,7 @@ def in_score_order(keep: Array, candidates: Lists, k: int) -> Array:
     keep = keep | (spare & (spare.cumsum(axis=1) <= k - keep.sum(axis=1, keepdims=True)))
     return top_k(np.where(keep, 0.0, -np.inf), k)[0]
 
-# %% ../../nbs/05_rerank/14_heuristics.ipynb #2ceff32e
+# %% ../../nbs/05_rerank/14_heuristics.ipynb #b7fd71ef
 @dataclass(frozen=True)
 class TopicDiversification(Greedy):
     """Merge the ranking by score with the ranking by distance from the list."""
@@ -101,6 +101,11 @@ class BoundedGreedy(TopicDiversification):
     def __post_init__(self) -> None:
         super().__post_init__()
         check_count("bound", self.bound)
+
+    @property
+    def keeps_limits(self) -> bool:
+        """No: the item that a rule asks for may lie beyond the bound."""
+        return False
 
     def rescored(self, candidates: Lists, k: int) -> Lists:
         """The first candidates, with the logarithm of their scaled scores."""

@@ -43,7 +43,7 @@ def profile_ild(train: Dataset, users: Array | None = None) -> Array:
     alike = np.concatenate([(seen[block] @ vectors).power(2).sum(axis=1) for block in blocks])
     return np.asarray(1 - (alike - own) / np.where(sizes > 1, sizes * (sizes - 1.0), np.nan))
 
-# %% ../../nbs/05_rerank/13_personal.ipynb #1aa90897
+# %% ../../nbs/05_rerank/13_personal.ipynb #9cbe6127
 def _propensities(train: Dataset, users: Array | None, by: str) -> Array:
     return profile_entropy(train, users) if by == "entropy" else profile_ild(train, users)
 
@@ -94,6 +94,10 @@ class Personal(Greedy):
     def needs(self) -> frozenset[str]:
         """Training interactions, and what the wrapped re-ranker needs."""
         return frozenset({"train", *self.wrapped(0.0).needs})
+
+    def check_limits(self) -> None:
+        """The wrapped re-ranker has to keep them."""
+        self.wrapped(0.0).check_limits()
 
     def learn(self, train: Dataset) -> Everyone:
         """The propensities of all users, among which a history is placed."""

@@ -19,7 +19,7 @@ from ..core.messages import InputError
 from ..core.similarity import Space, similarities
 from ..metrics.example import example
 
-# %% ../../nbs/05_rerank/00_shared.ipynb #edc56652
+# %% ../../nbs/05_rerank/00_shared.ipynb #2ada331a
 def need_train(train: Dataset, what: str) -> None:
     """Refuse an empty `train`; `what` says who needs it."""
     if not len(train.population):
@@ -33,12 +33,23 @@ def need_space(train: Dataset, distance: str, what: str) -> Space:
     return train.space(distance)
 
 
-def unit_scores(candidates: Lists) -> Array:
-    """Users by ranks: the scores scaled to run from 0 to 1, and 1 if all are equal; NaN for padding."""
-    scores = candidates.scores
-    low, high = (end.reduce(scores, axis=1, keepdims=True, initial=np.nan) for end in (np.fmin, np.fmax))
-    scaled = np.divide(scores - low, high - low, out=np.ones(scores.shape), where=high > low)
-    return np.where(candidates.items >= 0, scaled, np.nan)
+@kernel
+def _to_unit(items: Array, scores: Array, padding: float, out: Array) -> None:
+    for row in range(len(items)):
+        low, high = np.inf, -np.inf
+        for place in range(items.shape[1]):
+            if items[row, place] >= 0:
+                low, high = min(low, scores[row, place]), max(high, scores[row, place])
+        for place in range(items.shape[1]):
+            scaled = (scores[row, place] - low) / (high - low) if high > low else 1.0
+            out[row, place] = scaled if items[row, place] >= 0 else padding
+
+
+def unit_scores(candidates: Lists, padding: float = np.nan) -> Array:
+    """Users by ranks: the scores scaled to run from 0 to 1, and 1 if all are equal."""
+    out = np.empty(candidates.items.shape)
+    _to_unit(candidates.items, candidates.scores, padding, out)
+    return out
 
 # %% ../../nbs/05_rerank/00_shared.ipynb #d645e22a
 def phrase(*parts: Any) -> Array:

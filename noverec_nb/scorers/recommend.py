@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['relative_popularity', 'Popularity', 'user_blocks', 'allowed_items', 'allowed_scores', 'unseen_scores',
-           'recommend_block', 'note_gaps', 'recommend']
+           'check_new_users', 'recommend_block', 'note_gaps', 'recommend']
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #65a7c307
+# %% ../../nbs/03_scorers/01_recommend.ipynb #5cfb28ed
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
@@ -35,7 +36,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #0df18360
+# %% ../../nbs/03_scorers/01_recommend.ipynb #3aec4b45
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -74,6 +75,26 @@ def allowed_scores(scorer: Scorer, histories: Histories, allowed: Array) -> Arra
 def unseen_scores(scorer: Scorer, histories: Histories, catalogue: Array) -> Array:
     """The scorer's output, with -inf for the items that a user may not get."""
     return allowed_scores(scorer, histories, allowed_items(histories, catalogue))
+
+
+def check_new_users(scorer: Scorer, data: Dataset) -> None:
+    """Refuse a fitted scorer that takes -1, the code of a user whom it was not fitted on, for an index."""
+    two = np.argsort(-data.activity, kind="stable")[:2]
+    known = data.histories(two)
+
+    def scores_as(users: Array) -> Array:
+        return np.array(scorer.score(replace(known, users=users)))
+
+    as_new = scores_as(np.full(len(two), -1))
+    if len(two) < 2 or not np.array_equal(*as_new) or np.array_equal(*scores_as(two)):
+        return
+    name, remedy = type(scorer).__name__, "Score such users from `histories.matrix()`"
+    if np.array_equal(as_new, scores_as(np.full(2, data.n_users - 1))):
+        cause = "their code in `histories.users` is -1, which as an index means the last user"
+        raise InputError(
+            f"{name} gives every user who is newer than its fit the last user's scores: {cause}. {remedy}."
+        )
+    note(f"{name} gives the same scores to every user who is newer than its fit. {remedy} to do better.")
 
 
 def recommend_block(scorer: Scorer, data: Dataset, users: Array, k: int) -> Lists:
