@@ -9,6 +9,9 @@ import pytest
 from hypothesis import settings
 
 import noverec_nb as nr
+from noverec_nb.data.splits import split_last
+from noverec_nb.scorers.neighbours import ItemKNN
+from noverec_nb.scorers.recommend import recommend
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -49,6 +52,15 @@ def shop():
 @pytest.fixture(scope="session")
 def shop_run(shop):
     return nr.run(*shop)
+
+
+@pytest.fixture(scope="session")
+def shop_tuning(shop):
+    """A tuning of ItemKNN's candidates, with those candidates, the held-out rows and the training data."""
+    split = split_last(nr.read(*shop), validation=False)
+    candidates = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame()
+    inputs = candidates, split.test.to_frame(), split.train
+    return nr.tune(*inputs), *inputs
 
 
 def require(condition, reason):

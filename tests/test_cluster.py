@@ -9,10 +9,7 @@ from distributed import Client
 
 import noverec_nb as nr
 from noverec_nb.core.messages import on_progress
-from noverec_nb.data.splits import split_last
 from noverec_nb.experiment import execution
-from noverec_nb.scorers.neighbours import ItemKNN
-from noverec_nb.scorers.recommend import recommend
 
 
 @pytest.fixture
@@ -51,11 +48,9 @@ def start(tmp_path):
         process.wait()
 
 
-def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(start, shop, shop_run):
+def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(start, shop, shop_run, shop_tuning):
     client, workers = start(2)
-    split = split_last(shop_run.data, validation=False)
-    inputs = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame(), split.test, split.train
-    assert nr.tune(*inputs, client=client).trials.equals(nr.tune(*inputs).trials)
+    assert nr.tune(*shop_tuning[1:], client=client) == shop_tuning[0]
     assert min(client.run(lambda dask_worker: dask_worker.state.executed_count).values()) > 0
 
     def kill_midway(task, done, total):
@@ -65,6 +60,36 @@ def test_a_cluster_gives_the_local_result_even_if_a_worker_is_killed(start, shop
     with on_progress(kill_midway):
         assert nr.run(*shop, client=client.scheduler.address) == shop_run
     assert len(client.nthreads()) == 1
+
+
+def test_parts_give_the_local_lists_even_if_a_worker_is_killed(start, shop_tuning, tmp_path):
+    client, workers = start(2)
+    result, candidates, test, _ = shop_tuning
+    (night := tmp_path / "night").mkdir()
+    for number, rows in candidates.groupby(candidates["user_id"].factorize()[0] % 30):
+        rows.to_parquet(night / f"{number}.parquet")
+    reranker = result.reranker("rung-5")
+    assert nr.evaluate(night, test, client=client).equals(nr.evaluate(night, test))
+
+    def kill_midway(task, done, total):
+        if (task, done) == ("Re-ranking", 2):
+            workers[0].kill()
+
+    with on_progress(kill_midway):
+        nr.rerank_parts(reranker, night, tmp_path / "spread", client=client)
+    nr.rerank_parts(reranker, night, tmp_path / "local")
+    spread, local = (
+        {path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ["spread", "local"]
+    )
+    assert spread == local and len(local) == 31 and len(client.nthreads()) == 1
+
+
+def test_a_job_that_times_out_ends_the_run(start):
+    def job(shared, number):
+        raise TimeoutError("the job's own")
+
+    with execution.on_cluster(start(1)[0]), pytest.raises(TimeoutError, match="job's own"):
+        execution.spread(job, None, [1], "Waiting")
 
 
 def test_a_scheduler_without_workers_is_named(start, shop, monkeypatch):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/01_core/06_dataset.ipynb #667f48ee
+# %% ../../nbs/01_core/06_dataset.ipynb #4956f52e
 from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
@@ -22,7 +23,7 @@ from .kernels import Array
 from .messages import InputError, check_choice, counted
 from .similarity import Space, feature_space
 
-# %% ../../nbs/01_core/06_dataset.ipynb #75462c01
+# %% ../../nbs/01_core/06_dataset.ipynb #5b266db1
 @dataclass(frozen=True, eq=False)
 class Histories:
     """The interactions of a block of users. Those of the block's row `r` lie at `starts[r]:starts[r + 1]`."""
@@ -36,12 +37,12 @@ class Histories:
     asked_at: Array | None = None  # In a replay: the time at which each row asks for a list
     debuts: Array | None = None  # In a replay: the time of each item's first row
 
-    @property
+    @cached_property
     def lengths(self) -> Array:
         """How many items each user has."""
-        return np.diff(self.starts)
+        return np.asarray(self.starts[1:] - self.starts[:-1])
 
-    @property
+    @cached_property
     def ages(self) -> Array:
         """For each interaction: 1 if it is its user's latest, 2 for the one before, and so on."""
         return np.asarray(np.repeat(self.starts[1:], self.lengths) - np.arange(len(self.items)))
@@ -50,12 +51,19 @@ class Histories:
         """For each interaction: its age to the power of minus `decay`, and 0 if it is older than `window`."""
         return np.where(self.ages <= window, self.ages ** -float(decay), 0)
 
-    def matrix(self, values: Array | None = None) -> sparse.csr_array:
-        """Users by items, float32, holding one of `values` for each interaction (by default 1)."""
-        values = np.ones(len(self.items)) if values is None else values
-        parts = values.astype(np.float32), self.items.astype(np.int32), self.starts.astype(np.int32)
+    @cached_property
+    def _places(self) -> sparse.csr_array:
+        """Users by items: each interaction's place in `items`."""
+        parts = np.arange(len(self.items), dtype=np.int32), self.items.astype(np.int32), self.starts.astype(np.int32)
         matrix = sparse.csr_array(parts, shape=(len(self.users), self.n_items))
         matrix.sort_indices()
+        return matrix
+
+    def matrix(self, values: Array | None = None) -> sparse.csr_array:
+        """Users by items, float32, holding one of `values` for each interaction (by default 1)."""
+        matrix = copy(self._places)  # For one request, SciPy's checks of a new matrix take longer than the scoring.
+        matrix.data = np.ones(len(self.items), np.float32) if values is None else values.astype(np.float32)[matrix.data]
+        matrix.indices, matrix.indptr = matrix.indices.copy(), matrix.indptr.copy()
         return matrix
 
 

@@ -18,7 +18,7 @@ from .kernels import Array, kernel, over_rows
 from .limits import Limits
 from .messages import counted
 
-# %% ../../nbs/01_core/08_lists.ipynb #26b46545
+# %% ../../nbs/01_core/08_lists.ipynb #9d33a92c
 @dataclass(frozen=True, eq=False, repr=False)
 class Lists:
     """A ranked list of distinct items for each of some users."""
@@ -67,17 +67,17 @@ class Lists:
         """Users by ranks: each listed item's entry in `values`, which has one entry per item."""
         return np.asarray(np.append(values, padding)[self.items])
 
-    def to_frame(self, titles: Array | None = None) -> pd.DataFrame:
+    def to_frame(self, titles: Any = None) -> pd.DataFrame:
         """The lists as `user_id, item_id, score, rank`, with `rank` from 1; and `title`, given one for each item."""
         row, place = np.nonzero(self.items >= 0)
         items = self.items[row, place]
         columns = {
-            "user_id": self.user_ids.take(self.users[row]),
-            "item_id": self.item_ids.take(items),
+            "user_id": self.user_ids.array.take(self.users[row]),
+            "item_id": self.item_ids.array.take(items),
             "score": self.scores[row, place],
             "rank": place + 1,
         }
-        return pd.DataFrame(columns if titles is None else columns | {"title": titles[items]}, copy=False)
+        return pd.DataFrame(columns if titles is None else columns | {"title": titles.take(items)}, copy=False)
 
 
 def stack(parts: Sequence[Lists]) -> Lists:

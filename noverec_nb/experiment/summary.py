@@ -11,7 +11,7 @@ import pandas as pd
 
 from .record import Record
 
-# %% ../../nbs/07_experiment/22_summary.ipynb #6e097fd5
+# %% ../../nbs/07_experiment/22_summary.ipynb #fcd76112
 _WORDS = {"NoveltyPop": "novelty", "ILD": "diversity (ILD)", "Coverage": "catalogue coverage"}
 
 
@@ -58,7 +58,7 @@ def _verdict(run: Record) -> str:
         return f"The verdict is {judged['verdict']}: the loss is shown to be {finding} the {budget}."
     if judged["users_needed"] is None:
         return f"The verdict on the {budget} is undecided."
-    more = " A larger `requests` would test more of them." if run.info["data"]["sampled"] else ""
+    more = " Raising the option requests would test more of them." if run.info["data"]["sampled"] else ""
     needed = f"at the measured loss, about {judged['users_needed']:,.0f} test users would decide it"
     return f"The verdict on the {budget} is undecided: {needed}.{more}"
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVED_MODEL', 'FITTED', 'restore', 'by_name', 'Served']
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #f9d9a698
+# %% ../../nbs/06_pipeline/09_served.ipynb #05b44f9f
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,18 +19,19 @@ import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.ids import Lookup
+from ..core.kernels import Array
 from ..core.messages import InputError, note
 from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.known import load
 from ..data.read import read
-from .fitted import read_fitted, write_fitted
+from .fitted import Fitted, read_fitted, write_fitted
 from .folders import Folder, digest, for_rules, read_data, write_data
 from .pipeline import Pipeline, from_json, to_json
 from .sources import Parts
 from ..rerank.rules import ItemRules, Rules
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #2e43645b
+# %% ../../nbs/06_pipeline/09_served.ipynb #c2b4ff78
 SAVED_MODEL, FITTED = Folder("model", "model.json", format=1, maker="`save`"), "noverec-fitted.npz"
 
 
@@ -74,6 +75,7 @@ class Served:
     fitted_on: Dataset  # `data`, as `prepare` leaves it
     unfitted: Pipeline
     seed: int = 0
+    batch: tuple[Array, Array] | None = None  # After `load`: what `_batch` gave when it was saved
 
     kind: ClassVar[str]
 
@@ -92,21 +94,25 @@ class Served:
     def kept_in(cls, path: Path, stamp: str, pipeline: Pipeline, data: Dataset, seed: int = 0) -> Self:
         """As `of`, but parts that the file `path` holds are not fitted again, and the others are added to it."""
         fitted_on = cls.prepare(data)
-        ready, named = read_fitted(path, fitted_on, stamp) or Parts(), by_name(pipeline.parts)
+        ready, named = (read_fitted(path, fitted_on, stamp) or Fitted()).parts, by_name(pipeline.parts)
         served = cls(pipeline.fit(fitted_on, seed, _among(ready, named)), data, fitted_on, pipeline, seed)
         if named.scorers.keys() - ready.scorers.keys() or named.rerankers.keys() - ready.rerankers.keys():
             try:
-                served._write_fitted(path, stamp, ready)
+                served._write_fitted(path, stamp, Fitted(ready))
             except OSError as error:
                 note(f"Could not keep the fitted models in {path} ({error.strerror}), so each use fits them again.")
         return served
 
-    def _write_fitted(self, path: Path, stamp: str, others: Parts) -> None:
-        own = by_name(self.pipeline.parts)
+    def _write_fitted(self, path: Path, stamp: str, more: Fitted) -> None:
+        own, others = by_name(self.pipeline.parts), more.parts
         if any("distance" in each.needs for each in self.pipeline.parts.rerankers.values()):
             self.fitted_on.space()
         parts = Parts({**others.scorers, **own.scorers}, {**others.rerankers, **own.rerankers})
-        write_fitted(path, parts, self.fitted_on, stamp)
+        write_fitted(path, more._replace(parts=parts), self.fitted_on, stamp)
+
+    def _batch(self) -> tuple[Array, Array] | None:
+        """Lists that are worth saving with the model. By default there are none."""
+        return None
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.data!r}, k={self.pipeline.k})"
@@ -157,7 +163,7 @@ class Served:
         with SAVED_MODEL.replacing(folder) as draft:
             write_data(draft, for_rules(self.data, parts.rules), correction.exposure)
             about["stamp"] = digest(draft / "data.npz") + digest(draft / "data.json") + str(parts.specs)
-            self._write_fitted(draft / FITTED, str(about["stamp"]), Parts())
+            self._write_fitted(draft / FITTED, str(about["stamp"]), Fitted(batch=self._batch()))
             SAVED_MODEL.seal(draft, about)
         return Path(folder)
 
@@ -176,5 +182,6 @@ class Served:
         pipeline, fitted_on = restore(about["pipeline"], about, exposure, parts), cls.prepare(data)
         if (ready := read_fitted(folder / FITTED, fitted_on, about["stamp"])) is None:
             note(f"{folder / FITTED} is damaged or of another release, so the models are fitted again. Save them anew.")
-        fitted = pipeline.fit(fitted_on, about["seed"], _among(ready or Parts(), by_name(pipeline.parts)))
-        return cls(fitted, data, fitted_on, pipeline, about["seed"])
+        ready = ready or Fitted()
+        fitted = pipeline.fit(fitted_on, about["seed"], _among(ready.parts, by_name(pipeline.parts)))
+        return cls(fitted, data, fitted_on, pipeline, about["seed"], None if parts else ready.batch)

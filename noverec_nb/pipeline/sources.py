@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MODEL', 'Pool', 'stack_pools', 'Parts', 'Block', 'Source', 'Alone', 'Signals', 'Candidates', 'Unruled']
 
-# %% ../../nbs/06_pipeline/01_sources.ipynb #019d6a63
+# %% ../../nbs/06_pipeline/01_sources.ipynb #fb2fcbe5
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
@@ -17,8 +17,8 @@ import numpy as np
 
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Reranker, Scorer
-from ..core.kernels import Array
-from ..core.lists import Lists, pick, stack, top_k
+from ..core.kernels import Array, kernel
+from ..core.lists import Lists, pick, select_top, stack, top_k
 from ..core.requests import pauses_of
 from ..rerank.names import get_reranker
 from ..rerank.rules import ItemRules, Rules
@@ -174,7 +174,7 @@ class Block:
         stacked = np.stack(list(values.values()), axis=1)
         return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, fixed=lengths == 0)
 
-# %% ../../nbs/06_pipeline/01_sources.ipynb #40c1f310
+# %% ../../nbs/06_pipeline/01_sources.ipynb #80a8c1fa
 class Source(ABC):
     """Gives each request a pool."""
 
@@ -208,6 +208,17 @@ class Alone(Source):
         return block.pool(lists, {self.signal: scores.astype(np.float32)})
 
 
+@kernel
+def _lift_best(scores: Array, n: int, lift: float, total: Array) -> None:
+    """In each row, add `lift` to the total of the `n` items with the best scores."""
+    items, best = np.empty(min(n, scores.shape[1]), np.int32), np.empty(min(n, scores.shape[1]))
+    for row in range(len(scores)):
+        select_top(scores[row], items, best)
+        for item in items:
+            if item >= 0:
+                total[row, item] += lift
+
+
 @dataclass(frozen=True)
 class Signals(Source):
     """The best items of several signals together, with each signal's scaled value."""
@@ -224,10 +235,9 @@ class Signals(Source):
     def pool(self, block: Block) -> Pool:
         """Each signal's own best items, and then the best by the sum."""
         total = weighted_sum(block.signal, self.weights, block.allowed.shape)
+        more_than_any_sum = np.float32(sum(self.weights.values()))
         for name in [name for name, weight in self.weights.items() if weight and self.each]:
-            items, _ = top_k(block.signal(name).scores, self.each)
-            row, place = np.nonzero(items >= 0)
-            total[row, items[row, place]] += sum(self.weights.values())  # More than any sum
+            _lift_best(block.signal(name).scores, self.each, more_than_any_sum, total)
         lists = block.best(np.where(block.allowed, total, np.float32(-np.inf)), self.size)
         return block.pool(lists, {name: block.signal(name).values(lists.items) for name in self.weights})
 

@@ -17,7 +17,7 @@ from ..core.messages import InputError, check_choice
 from .cli_settings import Config, Exclude, Scheduler, excluded, settings_of
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #8393e629
+# %% ../../nbs/09_present/11_cli_lists.ipynb #2231e48a
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -102,7 +102,16 @@ def _rerank_by_run(settings: dict[str, Any]) -> None:
     candidates, out, items, train = (settings[name] for name in ["candidates", "out", "items", "train"])
     as_parts = is_folder(candidates) and out is not None and (Path(out).is_dir() or not is_table_name(str(out)))
     if not as_parts:
-        check_output(out, [*settings.values(), *(Path(settings["run"], f"{name}.csv") for name in TABLES)])
+        check_output(
+            out,
+            [
+                candidates,
+                items,
+                train,
+                *(settings["exclude"] or []),
+                *(Path(settings["run"], f"{name}.csv") for name in TABLES),
+            ],
+        )
     if settings["scheduler"] is not None and not is_folder(candidates):
         raise InputError("--scheduler shares out the parts of a folder, and the candidates are one file. Drop it.")
 

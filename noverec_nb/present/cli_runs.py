@@ -20,7 +20,7 @@ from .cli_lists import Items, Out
 from .cli_settings import Config, Exclude, Scheduler, excluded, settings_of
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/12_cli_runs.ipynb #63ce03f4
+# %% ../../nbs/09_present/12_cli_runs.ipynb #af3e17a0
 K = Annotated[int, typer.Option("--k", "-k", help="The length of a list.")]
 Seed = Annotated[int, typer.Option(help="Settles ties and random draws.")]
 Budget = Annotated[float, typer.Option(help="The share of NDCG that may be given up.")]
@@ -144,7 +144,7 @@ def recommend(
         check_output(out, [*(folder / f"{name}.csv" for name in TABLES), *(exclude or [])])
         recommender = open_model(Recommender, folder, system)
         lists = recommender.recommend(
-            user or None, history=history or None, visit=visit, k=k, exclude=excluded(exclude), explain=explain
+            user or None, history=history or None, visit=visit, k=k, exclude=excluded(exclude) or None, explain=explain
         )
         write_table(lists, out)
 

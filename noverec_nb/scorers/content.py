@@ -5,18 +5,30 @@
 # %% auto #0
 __all__ = ['Content']
 
-# %% ../../nbs/03_scorers/04_content.ipynb #f4936b95
+# %% ../../nbs/03_scorers/04_content.ipynb #9006e583
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array
+from ..core.kernels import Array, kernel
 from ..core.messages import InputError
-from .linear import LinearScorer, dense_product, unit_rows
+from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 
-# %% ../../nbs/03_scorers/04_content.ipynb #6992605c
+# %% ../../nbs/03_scorers/04_content.ipynb #9c693f1f
+@kernel
+def _spread(profiles: Array, directions: tuple[Array, ...], out: Array) -> None:
+    """Add `profiles @ directions` to `out`."""
+    starts, items, values = directions
+    for row in range(len(profiles)):
+        for feature in range(profiles.shape[1]):
+            weight = profiles[row, feature]
+            if weight != 0:
+                for at in range(starts[feature], starts[feature + 1]):
+                    out[row, np.uint32(items[at])] += weight * values[at]
+
+
 class Content(LinearScorer):
     """Cosine between an item's features and the user's profile."""
 
@@ -35,4 +47,6 @@ class Content(LinearScorer):
 
     def votes(self, weighted: sparse.csr_array) -> Array:
         """From histories to features, and from features to items."""
-        return dense_product(sparse.csr_array(dense_product(weighted, self.features_)), self.directions_)
+        out = np.zeros(weighted.shape, np.float32)
+        _spread(dense_product(weighted, self.features_), csr_parts(self.directions_), out)
+        return out

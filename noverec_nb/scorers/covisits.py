@@ -17,13 +17,14 @@ from ..core.messages import check_count, check_share
 from .linear import LinearScorer, csr_parts
 from .trending import Timeline, check_half_life
 
-# %% ../../nbs/03_scorers/20_covisits.ipynb #f0637d33
+# %% ../../nbs/03_scorers/20_covisits.ipynb #0056ee07
 @kernel
 def _count_covisits(weighted: Any, moments: Array, line: Any, log: Any, settings: Any, out: Array) -> None:
     history_starts, history, weights = weighted
     starts, places, clocks = line
     users, items, clock_of = log
     visitors, steps, half_life, backwards = settings
+    nearness = 1 / (np.arange(steps + 1) + 2.0)
     for row in range(len(moments)):
         now = moments[row]
         for entry in range(history_starts[row], history_starts[row + 1]):
@@ -36,11 +37,11 @@ def _count_covisits(weighted: Any, moments: Array, line: Any, log: Any, settings
                 for later in range(at + 1, min(at + steps + 1, len(users))):
                     if users[later] != users[at] or clock_of[later] >= now:
                         break
-                    out[row, items[later]] += vote / (later - at + 2)
+                    out[row, items[later]] += vote * nearness[later - at]
                 for earlier in range(at - 1, max(at - steps, 0) - 1, -1):
                     if users[earlier] != users[at]:
                         break
-                    out[row, items[earlier]] += backwards * vote / (at - earlier + 2)
+                    out[row, items[earlier]] += backwards * vote * nearness[at - earlier]
 
 
 class CoVisits(LinearScorer):

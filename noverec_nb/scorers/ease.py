@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ItemWeights', 'most_popular', 'ridge_inverse', 'EASE']
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #7b6fd36f
+# %% ../../nbs/03_scorers/07_ease.ipynb #268d435d
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,12 +13,29 @@ import numpy as np
 from scipy import linalg, sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, kernel, over_rows
 from ..core.messages import InputError, check_count
-from .linear import LinearScorer, dense_product
+from .linear import LinearScorer, csr_parts, dense_product
 from .neighbours import nearest
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #45eb6e5f
+# %% ../../nbs/03_scorers/07_ease.ipynb #f3d51ed5
+@kernel
+def _add_dense(
+    start: int, stop: int, weighted: tuple[Array, ...], inputs: Array, targets: Array, dense: Array, out: Array
+) -> None:
+    (starts, items, weights), total = weighted, np.empty(len(targets), np.float32)
+    for row in range(start, stop):
+        total[:] = 0
+        for entry in range(starts[row], starts[row + 1]):
+            place = np.searchsorted(inputs, items[entry])
+            if place < len(inputs) and inputs[place] == items[entry]:
+                votes, weight = dense[place], weights[entry]
+                for at in range(len(total)):
+                    total[at] += weight * votes[at]
+        for at in range(len(total)):
+            out[row, np.uint32(targets[at])] += total[at]
+
+
 @dataclass(frozen=True, eq=False)
 class ItemWeights:
     """Item-to-item weights: dense from the items `inputs` to the items `targets`, and sparse elsewhere."""
@@ -30,11 +47,8 @@ class ItemWeights:
 
     def votes(self, weighted: sparse.csr_array) -> Array:
         """Multiply weighted histories by the weights."""
-        out, block = dense_product(weighted, self.rest), weighted[:, self.inputs] @ self.dense
-        if len(self.targets) == out.shape[1]:
-            out += block
-        else:
-            out[:, self.targets] += block
+        out = dense_product(weighted, self.rest)
+        over_rows(_add_dense, len(out), csr_parts(weighted), self.inputs, self.targets, self.dense, out)
         return out
 
 
@@ -65,7 +79,7 @@ def ridge_inverse(gram: Array, ridge: float) -> Array:
     _mirror(linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0], inverse)
     return inverse
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #5ffa007e
+# %% ../../nbs/03_scorers/07_ease.ipynb #261ea729
 class EASE(LinearScorer):
     """Each item regressed on all others."""
 
@@ -97,6 +111,8 @@ class EASE(LinearScorer):
         self.items_, self.inverse_ = items, ridge_inverse(dense_product(users, items), self.ridge)
         blocks = (items[start : start + 1024] for start in range(0, items.shape[0], 1024))
         self.own_ = np.concatenate([block.multiply(block @ self.inverse_).sum(axis=1) for block in blocks])
+        if len(self.inverse_) <= 1024:  # BLAS rounds one user's product otherwise than many; float64 hides that.
+            self.inverse_ = self.inverse_.astype(np.float64)
 
     def _fit_on_items(self, data: Dataset, users: sparse.csr_array, items: sparse.csr_array) -> ItemWeights:
         inputs, targets = most_popular(data, self.exact), most_popular(data, 3 * self.exact)
@@ -123,8 +139,9 @@ class EASE(LinearScorer):
         """Multiply weighted histories by the regression weights."""
         if self.weights_ is not None:
             return self.weights_.votes(weighted)
-        votes = np.ascontiguousarray((self.items_ @ (self.inverse_ @ dense_product(weighted, self.items_).T)).T)
-        seen = weighted.tocoo()
-        votes[seen.row, seen.col] -= seen.data * self.own_[seen.col]  # An item does not vote for itself.
+        by_user = (self.inverse_ @ dense_product(weighted, self.items_).T).astype(np.float32, copy=False)
+        votes = np.ascontiguousarray((self.items_ @ by_user).T)
+        rows, seen = np.repeat(np.arange(len(votes)), np.diff(weighted.indptr)), weighted.indices
+        votes[rows, seen] -= weighted.data * self.own_[seen]  # An item does not vote for itself.
         votes /= 1 - self.own_
         return votes

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PLSA', 'IALS']
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #236fcfd9
-from typing import Self
+# %% ../../nbs/03_scorers/10_factors.ipynb #62d23584
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -77,7 +78,7 @@ class PLSA(Scorer):
         """p(i|u)."""
         return np.asarray(self.user_factors(histories) @ self.item_factors_.T, np.float32)
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #8b00156b
+# %% ../../nbs/03_scorers/10_factors.ipynb #5584179f
 class IALS(Scorer):
     """Matrix factorisation for implicit feedback, through the `implicit` library."""
 
@@ -104,13 +105,20 @@ class IALS(Scorer):
             raise InputError("`reg` is 0, which can leave the factors undetermined. Pass a positive number.")
         check_count("rounds", self.rounds)
         check_count("seed", self.seed, least=0)
+        model = self._model()
+        with threadpool_limits(1, "blas"):  # implicit runs threads of its own.
+            model.fit(sparse.csr_matrix(data.matrix), show_progress=False)
+        self.item_factors_ = model.item_factors
+        vars(self).pop("_solver", None)
+        return self
+
+    def _model(self) -> Any:
         try:
             from implicit.cpu.als import AlternatingLeastSquares
         except ImportError as error:
             raise InputError("iALS needs the `implicit` library. Install noverec_nb with its `als` extra.") from error
-
-        with threadpool_limits(1, "blas"):  # implicit runs threads of its own.
-            self.model_ = AlternatingLeastSquares(
+        with threadpool_limits(1, "blas"):
+            return AlternatingLeastSquares(
                 factors=self.factors,
                 regularization=self.reg,
                 alpha=1 + self.alpha,  # Its alpha is the whole weight of an interaction.
@@ -118,12 +126,15 @@ class IALS(Scorer):
                 iterations=self.rounds,
                 random_state=self.seed,
             )
-            self.model_.fit(sparse.csr_matrix(data.matrix), show_progress=False)
-        self.model_.num_threads = 1  # Blocks of users are scored in parallel already.
-        self.item_factors_ = self.model_.item_factors
-        return self
+
+    @cached_property
+    def _solver(self) -> Any:
+        """A model with the item factors alone, which is all that a saved scorer holds."""
+        model = self._model()
+        model.item_factors, model.num_threads = self.item_factors_, 1  # Blocks are scored in parallel already.
+        return model
 
     def score(self, histories: Histories) -> Array:
         """Solve for each history's vector, and multiply it by the items'."""
-        vectors = self.model_.recalculate_user(histories.users, sparse.csr_matrix(histories.matrix()))
+        vectors = self._solver.recalculate_user(histories.users, sparse.csr_matrix(histories.matrix()))
         return np.asarray(vectors @ self.item_factors_.T)

@@ -15,23 +15,26 @@ import numpy as np
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Scorer
 from ..core.kernels import Array, in_parallel, kernel
-from ..core.lists import pick
 from ..core.messages import InputError
 from .recommend import allowed_items, allowed_scores
 
-# %% ../../nbs/03_scorers/18_hybrid.ipynb #1b455833
+# %% ../../nbs/03_scorers/18_hybrid.ipynb #be708b96
 @kernel
-def _lowest(scores: Array, out: Array) -> None:
-    """Each row's least finite score; inf if it has none. Working in 32 lanes lets the processor do many at once."""
-    lanes = np.empty(32, scores.dtype)
+def _ranges(scores: Array) -> tuple[Array, Array]:
+    """Each row's least finite score, and one over its range. Working in 32 lanes lets the processor do many at once."""
+    lows, highs = np.empty(32, scores.dtype), np.empty(32, scores.dtype)
+    origins, units = np.empty(len(scores)), np.zeros(len(scores))
     for row in range(len(scores)):
-        lanes[:] = np.inf
+        lows[:], highs[:] = np.inf, -np.inf
         for start in range(0, scores.shape[1], 32):
             part = scores[row, start : start + 32]
             for lane in range(len(part)):
-                lower = (part[lane] < lanes[lane]) & (part[lane] > -np.inf)
-                lanes[lane] = (part[lane] if lower else lanes[lane]) + np.float32(0)
-        out[row] = lanes.min()
+                lower = (part[lane] < lows[lane]) & (part[lane] > -np.inf)
+                lows[lane] = (part[lane] if lower else lows[lane]) + np.float32(0)
+                highs[lane] = (part[lane] if part[lane] > highs[lane] else highs[lane]) + np.float32(0)
+        origins[row] = lows.min()
+        units[row] = 1 / (highs.max() - origins[row]) if highs.max() > origins[row] else 0.0
+    return origins, units
 
 
 @kernel
@@ -41,6 +44,16 @@ def _add(total: Array, weight: float, scores: Array, origins: Array, units: Arra
         for item in range(total.shape[1]):
             value = np.float32((scores[row, item] - origin) * unit) if scores[row, item] > -np.inf else np.float32(0)
             total[row, item] += np.float32(weight) * value
+
+
+@kernel
+def _scaled(scores: Array, items: Array, origins: Array, units: Array) -> Array:
+    values = np.zeros(items.shape, np.float32)
+    for row in range(len(items)):
+        for place, item in enumerate(items[row]):
+            if item >= 0 and scores[row, item] > -np.inf:
+                values[row, place] = (scores[row, item] - origins[row]) * units[row]
+    return values
 
 
 class Signal(NamedTuple):
@@ -56,15 +69,11 @@ class Signal(NamedTuple):
         scores = allowed_scores(scorer, histories, allowed)
         if getattr(scorer, "scaled", False):
             return cls(scores, np.zeros(len(scores)), np.ones(len(scores)))
-        low, high = np.empty(len(scores)), scores.max(axis=1, initial=-np.inf)
-        _lowest(scores, low)
-        return cls(scores, low, np.divide(1, high - low, out=np.zeros(len(scores)), where=high > low))
+        return cls(scores, *_ranges(scores))
 
     def values(self, items: Array) -> Array:
         """The scaled scores of some items for each user, as float32."""
-        values = np.zeros(items.shape, np.float32)
-        _add(values, 1.0, pick(self.scores, items, -np.inf), self.origins, self.units)
-        return values
+        return _scaled(self.scores, items, self.origins, self.units)
 
 
 def weighted_sum(signal: Callable[[str], Signal], weights: Mapping[str, float], shape: tuple[int, int]) -> Array:

@@ -18,7 +18,7 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array, add_product_row, kernel, over_rows
 from ..core.messages import InputError
 
-# %% ../../nbs/03_scorers/02_linear.ipynb #f6b88772
+# %% ../../nbs/03_scorers/02_linear.ipynb #f79ab7be
 class LinearScorer(Scorer):
     """A scorer whose score is a weighted sum over the user's history."""
 
@@ -33,7 +33,8 @@ class LinearScorer(Scorer):
     def weighted(self, histories: Histories) -> sparse.csr_array:
         """Users by items: the `weights` that are not 0."""
         weighted = histories.matrix(self.weights(histories))
-        weighted.eliminate_zeros()
+        if not weighted.data.all():
+            weighted.eliminate_zeros()
         return weighted
 
     def score(self, histories: Histories) -> Array:

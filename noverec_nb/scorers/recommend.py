@@ -36,7 +36,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #3aec4b45
+# %% ../../nbs/03_scorers/01_recommend.ipynb #62a94e78
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -45,7 +45,7 @@ def user_blocks(users: Array, n_items: int) -> list[Array]:
 
 def allowed_items(histories: Histories, catalogue: Array) -> Array:
     """Users by items: may the user get the item?"""
-    allowed = np.tile(catalogue, (len(histories.users), 1))
+    allowed = catalogue[None].repeat(len(histories.users), axis=0)
     if histories.debuts is not None and histories.asked_at is not None:
         allowed &= histories.debuts < histories.asked_at[:, None]
     allowed[np.repeat(np.arange(len(allowed)), histories.lengths), histories.items] = False
@@ -53,23 +53,27 @@ def allowed_items(histories: Histories, catalogue: Array) -> Array:
 
 
 @kernel
-def _bar(scores: Array, allowed: Array) -> None:
+def _bar(scores: Array, allowed: Array) -> bool:
+    """Give -inf to what is not allowed. Were all the scores below +inf?"""
+    sound = True
     for row in range(len(scores)):
         for item in range(scores.shape[1]):  # Adding 0 forces a plain store, which is faster than a conditional one.
+            sound &= scores[row, item] < np.inf
             scores[row, item] = (scores[row, item] if allowed[row, item] else np.float32(-np.inf)) + np.float32(0)
+    return sound
 
 
 def allowed_scores(scorer: Scorer, histories: Histories, allowed: Array) -> Array:
     """The scorer's output, checked, with -inf for the items that are not `allowed`."""
-    scores = np.require(scorer.score(histories), requirements=["C", "W"])
+    scores = np.ascontiguousarray(scorer.score(histories))
+    scores = scores if scores.flags.writeable else scores.copy()
     scores = scores if scores.dtype == np.float64 else scores.astype(np.float32, copy=False)
     name, shape = type(scorer).__name__, (len(histories.users), histories.n_items)
     if scores.shape != shape:
         raise InputError(f"{name}.score gave an array of shape {scores.shape}. It must be users by items: {shape}.")
-    if not scores.max(initial=0) < np.inf:
+    if not _bar(scores, allowed):
         raise InputError(f"{name}.score gave NaN or +inf. Give finite scores, or -inf for an item without one.")
-    _bar(scores, allowed)
-    return np.asarray(scores)
+    return scores
 
 
 def unseen_scores(scorer: Scorer, histories: Histories, catalogue: Array) -> Array:

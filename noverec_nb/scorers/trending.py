@@ -16,7 +16,7 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array, kernel
 from ..core.messages import InputError
 
-# %% ../../nbs/03_scorers/19_trending.ipynb #b2b992d0
+# %% ../../nbs/03_scorers/19_trending.ipynb #9e34dfd5
 class Timeline(NamedTuple):
     """A log's interactions, lined up by item and then by time."""
 
@@ -103,19 +103,26 @@ class Trending(Scorer):
         line = self.timeline_ = Timeline.of(data, "A trend")
         rate = 0.0 if self.half_life is None else 1 / (self.half_life * max(len(line.times), 1))
         self.totals_ = _running_totals(line.starts, line.clocks, rate)
-        self.latest_ = self._at(np.array([len(line.times)]))
+        # A live request asks for one of two moments: the end of the log, or the time of its last row.
+        self.snapshots_: dict[tuple[int, bool], Array] = {}
+        moments = [len(line.times), *np.searchsorted(line.times, line.times[-1:]).tolist()]
+        self.snapshots_ = {
+            (moment, relative): self._at(np.array([moment]), relative)
+            for moment in moments
+            for relative in [True, False]
+        }
         return self
 
     def _at(self, moments: Array, relative: bool = True) -> Array:
         line = self.timeline_
+        if len(moments) and (key := (int(moments[0]), relative)) in self.snapshots_ and (moments == key[0]).all():
+            return self.snapshots_[key].repeat(len(moments), axis=0)
         scores = np.empty((len(moments), len(line.starts) - 1), np.float32)
         _totals_at(line.starts, line.clocks, self.totals_, moments, relative, scores)
         return scores
 
     def score(self, histories: Histories) -> Array:
         """The trend just before each request; outside a replay, at the end of the data."""
-        if histories.asked_at is None:
-            return np.tile(self.latest_, (len(histories.users), 1))
         return self._at(self.timeline_.now(histories))
 
 # %% ../../nbs/03_scorers/19_trending.ipynb #3a5c198d
