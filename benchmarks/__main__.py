@@ -1,6 +1,7 @@
 """Run jobs for us and for a peer on the same input and threads, check that they agree, and print the figures."""
 
 import argparse
+import io
 import json
 import os
 import platform
@@ -8,14 +9,16 @@ import re
 import runpy
 import subprocess
 import sys
+import tarfile
 from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+from platformdirs import user_cache_path
 
-from .jobs import JOBS, Job
+from .jobs import JOBS, OLD, Job
 from .worker import Arrays
 
 ROOT = Path(__file__).parents[1]
@@ -38,15 +41,32 @@ def hardware() -> str:
     return f"{names[0]}, {os.cpu_count()} cores, {memory:.0f} GB, Linux, Python {platform.python_version()}"
 
 
+def old_package() -> Path:
+    """A folder with the package of the commit to compare with, taken from this clone's history."""
+    commit = OLD.split()[-1]
+    home = user_cache_path("noverec_nb") / "peers" / commit
+    if not (home / "noverec_nb").exists():
+        archive = subprocess.run(["git", "archive", commit, "noverec_nb"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            files.extractall(home, filter="data")
+    return home
+
+
 def run_side(
     job: Job, peer: str | None, folder: Path, seconds: float, settings: dict[str, str]
 ) -> tuple[Any, dict[str, float]]:
     """The output and the figures of `peer`, or of us, on the input in `folder`."""
-    python = peer_python(peer.lower().replace(" ", "-"), INSTALLS[peer]) if peer else sys.executable
-    arguments = ["peers" if peer else "ours", job.function, folder / "input.npz", folder / "output", str(seconds)]
-    environment = {**os.environ, **settings, "PYTHONPATH": str(ROOT)}
+    python, home, module, function = sys.executable, ROOT, job.module, job.function
+    if peer == OLD:
+        home = old_package()
+    elif peer and job.versus:
+        function = job.versus
+    elif peer:
+        python, module = peer_python(peer.lower().replace(" ", "-"), INSTALLS[peer]), "peers"
+    arguments = [module, function, folder / "input.npz", folder / "output", str(0 if job.once else seconds)]
+    environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join([str(home), str(ROOT)])}
     command = [python, "-m", "benchmarks.worker", *arguments]
-    done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+    done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job.title}: {peer or 'noverec_nb'} failed with status {done.returncode}.\n{done.stderr}")
     return np.load(folder / "output.npy"), json.loads((folder / "output.json").read_text())
@@ -74,7 +94,7 @@ def run_job(job: Job, tiny: bool, threads: int, kernels: Path | None) -> dict[st
         if job.peer:
             theirs, row["other"] = run_side(job, job.peer, folder, seconds, settings)
             row["agree"], row["agreement"] = job.agree(ours, theirs)
-            row |= {"peer": job.peer, "installed": " ".join(INSTALLS[job.peer]), "goal": job.goal}
+            row |= {"peer": job.peer, "installed": " ".join(INSTALLS.get(job.peer, [])), "goal": job.goal}
         elif job.tenfold:
             give(job.make(tiny, folder, times=10))
             row["other"] = run_side(job, None, folder, seconds, settings)[1]
@@ -86,7 +106,7 @@ def describe(row: dict[str, Any]) -> str:
     sides = {"noverec_nb": row["ours"]} | ({row.get("peer", "10 x users"): row["other"]} if "other" in row else {})
     lines = [row["title"]]
     for name, side in sides.items():
-        lines.append(f"{name:<24}{side['seconds']:9.3f} s{side['cpu_seconds']:9.3f} s CPU{side['peak_mb']:8,.0f} MB")
+        lines.append(f"{name:<24}{side['seconds']:9.3g} s{side['cpu_seconds']:9.3g} s CPU{side['peak_mb']:8,.0f} MB")
     if "other" in row:
         wall, cpu, peak = (row["other"][key] / row["ours"][key] for key in ["seconds", "cpu_seconds", "peak_mb"])
         goal = f"   goal {row['goal']} x" if row.get("goal") else ""

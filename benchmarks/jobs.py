@@ -125,6 +125,36 @@ def files(tiny: bool, folder: Path, size: tuple[int, int, int], times: int = 1) 
     return {"folder": str(folder)}
 
 
+def tuning(tiny: bool, folder: Path) -> Arrays:
+    given, items = _held_out(200 if tiny else 1000, 100)
+    return given | _arrays(recs=_recs(np.random.default_rng(1), items))
+
+
+def night(tiny: bool, folder: Path) -> Arrays:
+    """A tuning's tables, and a folder of parts with 100 candidates a user."""
+    rng, (n_parts, users) = np.random.default_rng(2), (3, 100) if tiny else (100, 20_000)
+    (folder / "night").mkdir(exist_ok=True)
+    for part in range(n_parts):
+        recs = _recs(rng, _distinct(rng, np.arange(_films()["n_items"]), users, 100)).drop(columns="rank")
+        recs["user_id"] += part * users
+        recs.astype({"score": "float32"}).to_parquet(folder / "night" / f"part-{part:03d}.parquet")
+    return {**tuning(tiny, folder), "folder": str(folder)}
+
+
+def embedded(tiny: bool, folder: Path, kind: str = "") -> Arrays:
+    return {"folder": str(folder), "min_item": 100 if tiny else 1, "kind": kind}
+
+
+def same_size(ours: Any, theirs: Any) -> tuple[bool, str]:
+    """For two sides that do the same job with other models."""
+    return ours.shape == theirs.shape and bool(np.isfinite(ours).all()), "other models, so not compared"
+
+
+def same_files(ours: Any, theirs: Any) -> tuple[bool, str]:
+    equal = np.array_equal(ours, theirs)
+    return equal, "the same bytes" if equal else "the files differ"
+
+
 def same_lists(ours: Any, theirs: Any) -> tuple[bool, str]:
     """A few lists may differ: scores tie, or differ by less than float32 can tell."""
     share = (ours == theirs).all(axis=1).mean()
@@ -154,7 +184,13 @@ class Job:
     tenfold: bool = False  # Is the other side ours, with ten times the users?
     compiles_as: str | None = None  # Another job with the same kernels, which spares compiling them twice
     long: bool = False  # Run it only when it is named?
+    module: str = "ours"  # Where our side's function is
+    versus: str | None = None  # Another function of that module, as the other side
+    once: bool = False  # Does only the first call count?
 
+
+OLD = "commit 412764c"
+against_old = partial(Job, peer=OLD, agree=same_size, module="serving", compiles_as="run-10x")
 
 JOBS = {
     "knn-fit": Job("ItemKNN fit, 100 neighbours, 15M interactions", "knn_fit", big_log, "implicit", within(1e-4), 3),
@@ -179,6 +215,25 @@ JOBS |= {
     "trials": Job("200 trials, 1,000 users", "trials", pool, "RecTools and pyversity", within(0.01), 100),
     "svd": Job("SVD fit and RMSE, movielens-small", "factorise", ratings, "Surprise", within(0.03)),
     "svdpp": Job("SVD++ fit and RMSE, the same", "factorise", partial(ratings, plus=True), "Surprise", within(0.03)),
+    "apply-one": Job(
+        "One request, 100 to 10, with four rules", "apply_one", tuning, "pyversity", same_size, 1, module="serving"
+    ),
+    "request-user": against_old("One request for a known user", "request", partial(embedded, kind="user"), goal=10),
+    "request-history": against_old(
+        "One request for three clicks", "request", partial(embedded, kind="history"), goal=10
+    ),
+    "request-first": against_old("Loading, and a first request", "first_request", embedded, goal=5, once=True),
+    "run-default": against_old("The default run, with its report", "default_run", embedded),
+    "parts-2m": Job(
+        "rerank_parts, 2M users with 100 candidates",
+        "parts",
+        night,
+        "Dask, losing a worker",
+        same_files,
+        long=True,
+        module="serving",
+        versus="parts_on_a_cluster",
+    ),
     "evaluate-10x": Job("evaluate, 100,000 users", "evaluate", judged_lists, tenfold=True, compiles_as="metrics"),
     "rerank-10x": Job("rerank, 10,000 users", "rerank_frames", candidates, tenfold=True, compiles_as="mmr"),
     "run-10x": Job("run, 1,000 users", "run", partial(files, size=(1000, 2000, 50_000)), tenfold=True),

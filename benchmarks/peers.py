@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,19 @@ def rerank_arrays(given: Arrays) -> Call:
     unit, recs = _unit(given["features"]), table(given, "recs")
     items, scores = (recs[name].to_numpy().reshape(-1, 100) for name in ["item_id", "score"])
     return lambda: _diversify(unit, items, scores, str(given["method"]), 0.5)
+
+
+def apply_one(given: Arrays) -> list[Call]:
+    """One call of MMR, which is handed its candidates' features, of length 1, and has no rules."""
+    from pyversity import diversify
+
+    unit = _unit(given["features"])
+    items, scores = (given[name].reshape(-1, 100) for name in ["recs.item_id", "recs.score"])
+
+    def one(features: Any, own_scores: Any) -> Any:
+        return diversify(features, own_scores, 10, "mmr", 0.5, normalize=False).indices
+
+    return [partial(one, unit[own], own_scores) for own, own_scores in zip(items, scores, strict=True)]
 
 
 def rerank_frames(given: Arrays) -> Call:

@@ -1,7 +1,7 @@
 """Time one side of one job in this process: `python -m benchmarks.worker MODULE FUNCTION INPUT OUTPUT SECONDS`.
 
 The function takes the input arrays, prepares what is not timed, and returns the call to time. It runs in the peers'
-environments too, so it needs only NumPy and pandas.
+environments too, so it needs only NumPy and pandas. A function that returns a list of calls has each timed alone.
 """
 
 import json
@@ -25,6 +25,11 @@ def table(given: Arrays, name: str) -> pd.DataFrame:
     return pd.DataFrame({key.split(".")[1]: given[key] for key in given if key.startswith(f"{name}.")}, copy=False)
 
 
+def peak_mb() -> float:
+    """The most memory that this process has held. `getrusage` would count that of its parent too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
 def measure(call: Call, seconds: float) -> tuple[Any, dict[str, float]]:
     """Call twice, and on until `seconds` have passed; only once if that takes twice `seconds`. The quickest counts."""
     runs: list[tuple[float, float]] = []
@@ -32,15 +37,34 @@ def measure(call: Call, seconds: float) -> tuple[Any, dict[str, float]]:
         output, wall, cpu = None, time.perf_counter(), time.process_time()
         output = call()
         runs.append((time.perf_counter() - wall, time.process_time() - cpu))
-    # `getrusage` would count the memory of the parent process too.
-    peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+    peak = max(peak_mb(), getattr(call, "peak_mb", 0))  # A call that starts other processes reports their peak.
     return output, {"seconds": min(runs)[0], "cpu_seconds": min(runs)[1], "first_seconds": runs[0][0], "peak_mb": peak}
+
+
+def measure_each(calls: list[Call], seconds: float) -> tuple[Any, dict[str, float]]:
+    """Go through the calls until `seconds` have passed. The median call of the quickest pass counts."""
+    passes: list[list[float]] = []
+    while len(passes) < 2 or np.sum(passes) < seconds:
+        outputs, times, cpu = [], [], time.process_time()
+        for call in calls:
+            start = time.perf_counter()
+            outputs.append(call())
+            times.append(time.perf_counter() - start)
+        passes.append(times)
+        busy = (time.process_time() - cpu) / sum(times)
+    median = float(np.median(passes, axis=1).min())
+    return outputs, {
+        "seconds": median,
+        "cpu_seconds": median * busy,
+        "first_seconds": passes[0][0],
+        "peak_mb": peak_mb(),
+    }
 
 
 if __name__ == "__main__":
     module, function, source, target, seconds = sys.argv[1:]
     with np.load(source) as arrays:
         call = getattr(import_module(f"benchmarks.{module}"), function)(dict(arrays))
-    output, figures = measure(call, float(seconds))
+    output, figures = measure_each(call, float(seconds)) if isinstance(call, list) else measure(call, float(seconds))
     np.save(f"{target}.npy", np.asarray(output, float))
     Path(f"{target}.json").write_text(json.dumps(figures))

@@ -12,13 +12,13 @@ import numpy as np
 
 from .kernels import Array, inner_kernel, kernel
 
-# %% ../../nbs/01_core/07_limits.ipynb #4482c5e7
+# %% ../../nbs/01_core/07_limits.ipynb #e83d9ef7
 class Limits(NamedTuple):
     """What must hold among the items of one list."""
 
     starts: Array  # Item `i` counts towards `tallies[starts[i]:starts[i + 1]]`
     tallies: Array
-    most: Array  # Per tally: its limit
+    most: Array  # Per tally: its limit, which is at least 1
     least: Array  # For the first few tallies: the quota to reach
     pins: Array  # Per item: the rank, from 1, that it is pinned at; otherwise 0
     k: int  # The length of a full list
@@ -95,7 +95,7 @@ def _keeping_quotas(limits: Limits, counts: Array, items: Array, free: Array, ro
             free[place], safe[place] = True, other_lacking <= lacking
     return safe
 
-# %% ../../nbs/01_core/07_limits.ipynb #66c2502c
+# %% ../../nbs/01_core/07_limits.ipynb #9f544e2d
 @kernel
 def closed_places(limits: Limits, items: Array, chosen: Array, counts: Array) -> tuple[Array, int]:
     """The places among `items` that may not follow those `chosen`, and the first that may; -1 if none may.
@@ -117,9 +117,14 @@ def closed_places(limits: Limits, items: Array, chosen: Array, counts: Array) ->
     for place in held[:n_held]:
         _count(limits, counts, items[place], 1)
     pin_is_due = next_pin_rank <= len(chosen) + 1
-    for place in range(len(items)):
+    any_full, any_lacking = False, False
+    for place in held[:n_held]:
+        any_full |= not _fits(limits, counts, items[place])
+    for tally in range(len(limits.least)):
+        any_lacking |= counts[tally] < limits.least[tally]
+    for place in range(len(items) if pin_is_due or any_full else 0):
         free[place] = free[place] and not pin_is_due and _fits(limits, counts, items[place])
-    if len(limits.least):
+    if any_lacking:
         free = _keeping_quotas(limits, counts, items, free, limits.k - n_held)
     _count_out(limits, counts, items, held[:n_held])
 

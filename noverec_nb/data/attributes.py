@@ -71,12 +71,14 @@ def flagged(data: Dataset, name: str) -> sparse.csr_array:
         raise InputError(f"`at_least` needs flags, but the column {column!r} holds {other.iloc[0]!r}. {remedy}.")
     return _members(data, pd.Series("yes", cells.index[cells.str.lower().isin(YES)], "str"))
 
-# %% ../../nbs/02_data/14_attributes.ipynb #29a44046
+# %% ../../nbs/02_data/14_attributes.ipynb #0a329241
 _FILES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx"}
 
 
 def item_ids_in(source: Any) -> list[Hashable]:
     """The ids in a collection, a table or a file. Text with a table's suffix is a file."""
+    if isinstance(source, list):  # The usual case of a live request, which has no time for the other checks
+        return source
     if isinstance(source, PathLike | pd.DataFrame) or is_table_name(source):
         return _ids_in_table(source)
     if not pd.api.types.is_list_like(source):

@@ -31,7 +31,7 @@ from .pipeline import Pipeline, from_json, to_json
 from .sources import Parts
 from ..rerank.rules import ItemRules, Rules
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #c2b4ff78
+# %% ../../nbs/06_pipeline/09_served.ipynb #5c5ea2ea
 SAVED_MODEL, FITTED = Folder("model", "model.json", format=1, maker="`save`"), "noverec-fitted.npz"
 
 
@@ -141,10 +141,15 @@ class Served:
         """From user ids to their codes."""
         return Lookup(self.data.user_ids)
 
+    @cached_property
+    def _rules(self) -> ItemRules:
+        rules = self.pipeline.parts.item_rules or ItemRules(np.zeros(self.fitted_on.n_items, bool), None)
+        _ = rules.pinned, rules.quotas  # Worked out once, for all the copies
+        return rules
+
     def rules_without(self, codes: list[int]) -> ItemRules | None:
         """The fitted rules, with these items excluded as well."""
-        rules = self.pipeline.parts.item_rules
-        return (rules or ItemRules(np.zeros(self.fitted_on.n_items, bool), None)).excluding(codes) if codes else rules
+        return self._rules.excluding(codes) if codes else self.pipeline.parts.item_rules
 
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write it into a folder, whole or not at all, and return the folder's path."""

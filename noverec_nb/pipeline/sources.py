@@ -174,7 +174,7 @@ class Block:
         stacked = np.stack(list(values.values()), axis=1)
         return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, fixed=lengths == 0)
 
-# %% ../../nbs/06_pipeline/01_sources.ipynb #80a8c1fa
+# %% ../../nbs/06_pipeline/01_sources.ipynb #5b670c0c
 class Source(ABC):
     """Gives each request a pool."""
 
@@ -216,7 +216,7 @@ def _lift_best(scores: Array, n: int, lift: float, total: Array) -> None:
         select_top(scores[row], items, best)
         for item in items:
             if item >= 0:
-                total[row, item] += lift
+                total[row, item] += np.float32(lift)
 
 
 @dataclass(frozen=True)
@@ -235,7 +235,7 @@ class Signals(Source):
     def pool(self, block: Block) -> Pool:
         """Each signal's own best items, and then the best by the sum."""
         total = weighted_sum(block.signal, self.weights, block.allowed.shape)
-        more_than_any_sum = np.float32(sum(self.weights.values()))
+        more_than_any_sum = float(sum(self.weights.values()))
         for name in [name for name, weight in self.weights.items() if weight and self.each]:
             _lift_best(block.signal(name).scores, self.each, more_than_any_sum, total)
         lists = block.best(np.where(block.allowed, total, np.float32(-np.inf)), self.size)

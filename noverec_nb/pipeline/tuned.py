@@ -31,7 +31,7 @@ from .sources import Candidates, Pool
 from ..rerank.rules import ItemRules, note_unmet
 from ..scorers.recommend import relative_popularity
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #496fbb1f
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #9fd0cbf7
 def _with_spare(ids: pd.Index) -> pd.Index:
     return ids.append(pd.Index([ids.min() - 1 if ids.dtype.kind == "i" else ""]))
 
@@ -45,17 +45,34 @@ def _like(ids: pd.Index, others: pd.Index) -> pd.Index:
 
 
 @kernel
-def _best_first(codes: Array, scores: Array) -> tuple[Array, bool]:
-    """The places in order of falling score, then of code; and whether two scores tie."""
-    order, tied = np.arange(len(scores)), False
+def _best_first(codes: Array, scores: Array, excluded: Array) -> tuple[Array, bool]:
+    """The places by falling score and then by code, without repeated or excluded codes; and whether two scores tie."""
+    order, n, tied = np.arange(len(scores)), 0, False
     for place in range(1, len(scores)):  # Candidates mostly come in order, and then this is one pass.
         at = place
         while at and (scores[order[at - 1]], -codes[order[at - 1]]) < (scores[place], -codes[place]):
             order[at], at = order[at - 1], at - 1
         order[at] = place
-    for at in range(1, len(scores)):
-        tied |= scores[order[at]] == scores[order[at - 1]]
-    return order, tied
+    listed = np.empty(len(codes), codes.dtype)
+    for candidate in order:
+        code, repeats = codes[candidate], 0
+        for at in range(n):
+            repeats += listed[at] == code
+        if not repeats and not (code < len(excluded) and excluded[code]):
+            tied |= n > 0 and scores[candidate] == scores[order[n - 1]]
+            order[n], listed[n], n = candidate, code, n + 1
+    return order[:n], tied
+
+
+@kernel
+def _all_finite(values: Array) -> bool:
+    for value in values:
+        if not np.isfinite(value):
+            return False
+    return True
+
+
+_NOTHING = np.zeros(0, bool)
 
 
 def _as_scores(scores: Any, n: int) -> Array:
@@ -65,7 +82,7 @@ def _as_scores(scores: Any, n: int) -> Array:
         raise InputError(f"`scores` are not all numbers: {error}.") from None
     if values.shape != (n,):
         raise InputError(f"There are {counted(n, 'item id')} but scores of shape {values.shape}. Give one for each.")
-    if not np.isfinite(values).all():
+    if not _all_finite(values):
         raise InputError("A score is NaN or infinite. Leave that candidate out.")
     return values
 
@@ -125,9 +142,10 @@ class TunedReranker(Served):
     ) -> tuple[pd.DataFrame, Counter[str]]:
         """The table that `apply` gives, for candidates that `gather` has read; and counts for `note_counts`."""
         pipeline, rules = self.pipeline, self.rules_without(self.item_codes(exclude))
-        if gone := [*pipeline.parts.rules.exclude, *exclude]:  # type: ignore[misc]
+        if rules is not None:  # New items have no code of ours to be excluded by, so this goes by id.
+            gone = [*pipeline.parts.rules.exclude, *exclude, *self.data.item_ids[rules.excluded[:-1]]]  # type: ignore[misc]
             by_id = ItemRules(np.zeros(asking.n_items, bool), None).excluding(find(candidates.item_ids, gone))
-            candidates = by_id.admit(candidates, asking)  # New items have no code of ours to be excluded by.
+            candidates = by_id.admit(candidates, asking)
         own, asked = self._in_own_codes(candidates, asking)
 
         def of_rows(rows: slice) -> tuple[Array, Array, Array]:
@@ -176,19 +194,24 @@ class TunedReranker(Served):
         self, ids: list[Hashable], scores: Array, exclude: list[Hashable]
     ) -> tuple[Array, Array, ItemRules | None]:
         """The candidates' codes; their places, best first and without repeats or excluded items; and the rules."""
-        codes, gone = self.item_codes(ids), self.item_codes(exclude)
-        own, rules, any_new = np.array(codes, np.int32), self.rules_without(gone), -1 in codes
-        order, tied = _best_first(own, scores)
-        if any_new and tied:  # Ties go by id, which the codes of new items do not tell.
-            order, _ = _best_first(encode(ids)[1][0], scores)
-        if any_new or len(set(codes)) < len(codes):
-            keys = [spelling(item)[1] if code < 0 else code for item, code in zip(ids, codes, strict=True)]
-            new_gone = {spelling(item)[1] for item, code in zip(exclude, gone, strict=True) if code < 0}
-            first = {keys[place]: place for place in order[::-1].tolist()}
-            wanted = {place for key, place in first.items() if key not in new_gone and key not in self._always_excluded}
-            order = np.array([place for place in order.tolist() if place in wanted], int)
-            own[own < 0] = self.data.n_items
-        return own, order if rules is None else order[~rules.excluded[own[order]]], rules
+        codes, gone = self.item_codes(ids), self.item_codes(exclude) if exclude else []
+        rules, spare = self.rules_without(gone), self.data.n_items
+        excluded = _NOTHING if rules is None else rules.excluded
+        if -1 not in codes:
+            known = np.array(codes, np.int32)
+            return known, _best_first(known, scores, excluded)[0], rules
+
+        # New items are told apart by numbers past the spare code.
+        new = {place: spelling(ids[place])[1] for place, code in enumerate(codes) if code < 0}
+        banned = {spelling(item)[1] for item, code in zip(exclude, gone, strict=True) if code < 0}
+        numbers, distinct = {key: spare + 1 + place for place, key in new.items()}, np.array(codes, np.int32)
+        distinct[list(new)] = [numbers[key] for key in new.values()]
+        order, tied = _best_first(distinct, scores, excluded)
+        if tied:  # Ties go by id, which those numbers do not tell.
+            order = order[np.lexsort([encode(ids)[1][0][order], -scores[order]])]
+        if out := [place for place, key in new.items() if key in banned or key in self._always_excluded]:
+            order = order[~np.isin(order, out)]
+        return np.minimum(distinct, spare), order, rules
 
     def apply_one(
         self,

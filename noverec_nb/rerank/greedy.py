@@ -118,7 +118,7 @@ def _rescale(scores: Array, scale: int, out: Array) -> None:
         for place in range(len(scores)):
             out[place] = scores[place]
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #ca47bc88
+# %% ../../nbs/05_rerank/01_greedy.ipynb #25cc36d1
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -145,6 +145,8 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
             counts = np.zeros(len(limits.most), np.int32)
         for row in range(start, stop):
             n, first = width, 0
+            places[row].fill(-1)
+            terms[row].fill(np.nan)
             while n > 0 and all_items[row, n - 1] < 0:
                 n -= 1
             if n == 0:
@@ -218,12 +220,12 @@ class Greedy(Reranker):
         if "train" in self.needs:
             need_train(train, type(self).__name__)
         n, state = len(candidates), self.prepare(candidates, train, k)
-        places, terms = np.full((n, k), -1, np.int32), np.full((n, k, 4), np.nan)
+        places, terms = np.empty((n, k), np.int32), np.empty((n, k, 4))
         lists = np.ascontiguousarray(candidates.items, np.int32), np.ascontiguousarray(candidates.scores, np.float64)
         rows, columns = self.workspace(candidates, train, k)
         shape = max(int(rows), 1), max(int(columns), candidates.items.shape[1])
         scale = _Z_ONCE if self.once and self.scale == "z" else SCALES.index(self.scale)
-        settings = np.full(n, self.diversity, float), scale, shape
+        settings = np.zeros(n) + self.diversity, scale, shape
         over_rows(_loop(self.gain, self.compiled), n, state, lists, candidates.limits, settings, (places, terms))
         return Trace(places, *terms.transpose(2, 0, 1))
 

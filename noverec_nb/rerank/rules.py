@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Rules', 'ItemRules', 'note_unmet', 'InOrder']
 
-# %% ../../nbs/05_rerank/11_rules.ipynb #574c5b7a
+# %% ../../nbs/05_rerank/11_rules.ipynb #7404157c
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field, fields, replace
+from copy import copy
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from os import PathLike
 from typing import Any, Self
@@ -26,7 +27,7 @@ from ..core.messages import InputError, check_choice, check_count, counted, note
 from ..data.attributes import flagged, item_ids_in, values_of
 from .greedy import Greedy
 
-# %% ../../nbs/05_rerank/11_rules.ipynb #b35f920c
+# %% ../../nbs/05_rerank/11_rules.ipynb #fac65381
 @dataclass(frozen=True)
 class Rules:
     """What every list must keep to."""
@@ -89,9 +90,11 @@ class Rules:
         excluded[codes[codes >= 0]] = True
         if len(codes) and not excluded.any():
             note(f"No excluded item, such as {next(iter(self.exclude))!r}, is known. Check that these are item ids.")  # type: ignore[arg-type]
+        for name in [name for name, most in self.at_most.items() if most == 0]:
+            excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)
 
-# %% ../../nbs/05_rerank/11_rules.ipynb #e0178a3d
+# %% ../../nbs/05_rerank/11_rules.ipynb #7bd84925
 def _pins(rules: Rules, data: Dataset, members: sparse.csr_array, most: Array) -> Array:
     """Per item: its pinned rank, or 0."""
     pins, counts = np.zeros(data.n_items, np.int32), np.zeros(len(most))
@@ -110,7 +113,9 @@ def _limits(rules: Rules, data: Dataset) -> Limits:
     quotas = [flagged(data, name) for name in rules.at_least]
     limited = [values_of(data, name) for name in rules.at_most]
     members = sparse.hstack([sparse.csr_array((data.n_items, 0)), *quotas, *limited], format="csr")
-    limits = np.repeat(list(rules.at_most.values()), np.array([each.shape[1] for each in limited], int))
+    limits = np.repeat(
+        [max(most, 1) for most in rules.at_most.values()], np.array([each.shape[1] for each in limited], int)
+    )
     most = np.concatenate([np.full(len(quotas), data.n_items), limits]).astype(np.int32)
     least = np.array(list(rules.at_least.values()), np.int32)
     starts, tallies = members.indptr.astype(np.int32), members.indices.astype(np.int32)
@@ -172,9 +177,10 @@ class ItemRules:
 
     def excluding(self, codes: Iterable[int]) -> Self:
         """The same rules, with more items excluded. The code -1 is passed over."""
-        excluded = np.append(self.excluded, False)
-        excluded[list(codes)] = True
-        return replace(self, excluded=excluded[:-1])
+        other = copy(self)  # A copy keeps `pinned` and `quotas`.
+        vars(other)["excluded"] = self.excluded.copy()
+        other.excluded[[code for code in codes if code >= 0]] = True
+        return other
 
     def with_more(self, lists: Lists, more: Array) -> Lists:
         """`lists` under the limits and without the excluded items. Each row of `more` joins a list at its end."""

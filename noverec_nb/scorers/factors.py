@@ -78,7 +78,7 @@ class PLSA(Scorer):
         """p(i|u)."""
         return np.asarray(self.user_factors(histories) @ self.item_factors_.T, np.float32)
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #5584179f
+# %% ../../nbs/03_scorers/10_factors.ipynb #2d0281a5
 class IALS(Scorer):
     """Matrix factorisation for implicit feedback, through the `implicit` library."""
 
@@ -109,7 +109,7 @@ class IALS(Scorer):
         with threadpool_limits(1, "blas"):  # implicit runs threads of its own.
             model.fit(sparse.csr_matrix(data.matrix), show_progress=False)
         self.item_factors_ = model.item_factors
-        vars(self).pop("_solver", None)
+        self.__dict__.pop("_solver", None)
         return self
 
     def _model(self) -> Any:
