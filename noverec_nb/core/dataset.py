@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/01_core/06_dataset.ipynb #4956f52e
+# %% ../../nbs/01_core/06_dataset.ipynb #02505b95
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -19,11 +19,12 @@ from scipy import sparse
 
 from .events import Events, draw_lots
 from .ids import hash_ids
-from .kernels import Array
+from .kernels import Array, kernel
+from .meaning import Meaning, merge, number_pairs
 from .messages import InputError, check_choice, counted
 from .similarity import Space, feature_space
 
-# %% ../../nbs/01_core/06_dataset.ipynb #5b266db1
+# %% ../../nbs/01_core/06_dataset.ipynb #7a7a635f
 @dataclass(frozen=True, eq=False)
 class Histories:
     """The interactions of a block of users. Those of the block's row `r` lie at `starts[r]:starts[r + 1]`."""
@@ -36,6 +37,7 @@ class Histories:
     last_seen: Array | None = None  # The time of each row's latest interaction; 0 without one
     asked_at: Array | None = None  # In a replay: the time at which each row asks for a list
     debuts: Array | None = None  # In a replay: the time of each item's first row
+    source: "tuple[Dataset, Array] | None" = None  # The data that they are from, and each row's code there
 
     @cached_property
     def lengths(self) -> Array:
@@ -46,6 +48,29 @@ class Histories:
     def ages(self) -> Array:
         """For each interaction: 1 if it is its user's latest, 2 for the one before, and so on."""
         return np.asarray(np.repeat(self.starts[1:], self.lengths) - np.arange(len(self.items)))
+
+    @property
+    def seen(self) -> "Histories":
+        """The items that each user may not be shown: by default the very items of the history."""
+        if self.source is None or self.source[0].seen is self.source[0]:
+            return self
+        return self.source[0].seen.histories(self.source[1])
+
+    @cached_property
+    def strengths(self) -> Array:
+        """For each interaction: its `Dataset.strengths` so far."""
+        if self.source is None:
+            return np.ones(len(self.items)) if self.ratings is None else self.ratings.clip(0)
+        data, users = self.source
+        return np.asarray(data.strengths[runs_of(data.starts[users], self.lengths)])
+
+    @cached_property
+    def every_row(self) -> tuple[Events, Meaning]:
+        """The rows behind the histories, with the block's row numbers as their users; and what they mean."""
+        if self.source is None:
+            numbers = np.repeat(np.arange(len(self.users)), self.lengths)
+            return Events(numbers, self.items, np.arange(len(self.items))), Meaning()
+        return self.source[0].rows_of(self.source[1]), self.source[0].meaning
 
     def recency(self, decay: float, window: float = np.inf) -> Array:
         """For each interaction: its age to the power of minus `decay`, and 0 if it is older than `window`."""
@@ -71,7 +96,18 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/01_core/06_dataset.ipynb #18dfc175
+# %% ../../nbs/01_core/06_dataset.ipynb #05f22269
+@kernel
+def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
+    held = np.empty(len(users), np.bool_)
+    for row in range(len(users)):
+        if row == 0 or users[row] != users[row - 1]:
+            for entry in range(starts[users[row]], starts[users[row] + 1]):
+                owner[history[entry]] = users[row]
+        held[row] = owner[items[row]] == users[row]
+    return held
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Dataset:
     """Interactions as integer codes, with the ids behind the codes and what is known of the items."""
@@ -89,7 +125,12 @@ class Dataset:
     listed: Array | None = None  # Per item: is it in the items table? None without such a table
     name: str = "data"
     notes: tuple[str, ...] = field(default=())  # What was dropped, merged or assumed in reading
-    repeats: Events | None = None  # The later rows of each user and item, if there are any
+    kinds: Array | None = None  # As in `Events`
+    quantities: Array | None = None
+    labels: Array | None = None
+    all_rows: Events | None = None  # By user and time; None if each row is an interaction
+    meaning: Meaning = Meaning()
+    feature_columns: tuple[str, ...] = ()  # The `features` that were asked for, if any
     attributes: pd.DataFrame | None = None  # The columns of the items table, by item code; a code may repeat
     origin: Mapping[str, Any] | None = None  # The arguments of `load` that give just these rows, if files do
 
@@ -129,13 +170,74 @@ class Dataset:
 
     @property
     def interactions(self) -> Events:
-        """The first row of each user and item."""
-        return Events(self.users, self.items, self.rows, self.ratings, self.timestamps)
+        """The positive rows of each user and item, merged."""
+        columns = self.ratings, self.timestamps, self.kinds, self.quantities, self.labels
+        return Events(self.users, self.items, self.rows, *columns)
+
+    @property
+    def every_row(self) -> Events:
+        """The rows of the log as they were read, by user and time."""
+        return self.interactions if self.all_rows is None else self.all_rows
 
     @cached_property
-    def every_row(self) -> Events:
-        """The interactions and their repeats, by user and time."""
-        return self.interactions if self.repeats is None else self.interactions.joined(self.repeats).in_order()
+    def row_starts(self) -> Array:
+        """As `starts`, for `every_row`."""
+        if self.all_rows is None:
+            return self.starts
+        return np.concatenate([[0], np.cumsum(np.bincount(self.all_rows.users, minlength=self.n_users))])
+
+    def rows_of(self, users: Array, lengths: Array | None = None) -> Events:
+        """The first `lengths` rows of each of `users`, by default all. A row's user becomes its place in `users`."""
+        lengths = self.row_starts[users + 1] - self.row_starts[users] if lengths is None else lengths
+        rows = self.every_row.at(runs_of(self.row_starts[users], lengths))
+        return replace(rows, users=np.repeat(np.arange(len(users), dtype=np.int32), lengths))
+
+    def _pairs_of(self, picked: Array) -> Self:
+        """The users and items of the `picked` rows, as plain interactions."""
+        rows = self.every_row.at(picked)
+        rows = Events(rows.users, rows.items, rows.rows).at(number_pairs(rows)[1])
+        return replace(self.with_rows(rows), meaning=Meaning())
+
+    @cached_property
+    def _had(self) -> Self:
+        return self._pairs_of(self.meaning.wanted(self.every_row))
+
+    @property
+    def had(self) -> Self:
+        """The items that each user has a positive row of, of the target's kind."""
+        return self if self.meaning.target is None or self.kinds is None else self._had
+
+    @cached_property
+    def _seen(self) -> Self | None:
+        rows, meaning = self.every_row, self.meaning
+        if meaning.repeats:
+            return self._pairs_of(np.arange(0))
+        negative = meaning.negative(rows)
+        return self._pairs_of(meaning.wanted(rows) | negative) if self.had is not self or negative.any() else None
+
+    @property
+    def seen(self) -> Self:
+        """The items that each user may not be shown."""
+        plain = self.all_rows is None and self.had is self and not self.meaning.repeats
+        return self if plain or self._seen is None else self._seen
+
+    @cached_property
+    def is_target(self) -> Array:
+        """For each of `every_row`: is it a target?"""
+        wanted = self.meaning.wanted(self.every_row)
+        if self.meaning.repeats or self.all_rows is None:
+            return wanted
+        targets = np.zeros(len(wanted), bool)
+        targets[np.flatnonzero(wanted)[number_pairs(self.all_rows.at(wanted))[1]]] = True
+        return targets
+
+    @cached_property
+    def strengths(self) -> Array:
+        """Per interaction: the amounts of its rows, added up; times its rating, unless the ratings are counts."""
+        rows = self.every_row.at(self.meaning.positive(self.all_rows)) if self.all_rows else self.interactions
+        totals = self.meaning.amounts(rows)
+        totals = np.bincount(number_pairs(rows)[0], totals, len(self)) if self.all_rows else totals
+        return np.asarray((totals if self.ratings is None or self.meaning.counts else totals * self.ratings).clip(0))
 
     @cached_property
     def activity(self) -> Array:
@@ -201,29 +303,50 @@ class Dataset:
         if self.timestamps is not None:
             last_seen = np.zeros(len(users), self.timestamps.dtype)
             last_seen[lengths > 0] = self.timestamps[at[starts[1:][lengths > 0] - 1]]
-        return Histories(users, starts, self.items[at], ratings, self.n_items, last_seen)
+        return Histories(users, starts, self.items[at], ratings, self.n_items, last_seen, source=(self, users))
 
-    def with_rows(self, interactions: Events, repeats: Events | None = None) -> Self:
-        """The same ids and items, with other rows."""
-        return replace(self, **vars(interactions), repeats=repeats or None, origin=None)
+    def holds(self, users: Array, items: Array) -> Array:
+        """For each user and item: are they an interaction? It is quickest if equal users are next to each other."""
+        if not len(self):
+            return np.zeros(len(users), bool)
+        return _holds(self.starts, self.items, users, items, np.full(self.n_items, -1))
+
+    def with_rows(self, interactions: Events, all_rows: Events | None = None) -> Self:
+        """The same ids and items, with other interactions."""
+        return replace(self, **vars(interactions), all_rows=all_rows, origin=None)
+
+    def of_rows(self, rows: Events) -> Self:
+        """The same ids and items, with the interactions that these rows make. They must be in order."""
+        interactions = merge(rows, self.meaning)
+        return self.with_rows(interactions, None if len(interactions) == len(rows) else rows)
+
+    def where(self, picked: Array) -> Self:
+        """Those of `every_row` that a mask picks."""
+        rows = self.every_row.at(picked)
+        return self.with_rows(rows) if self.all_rows is None else self.of_rows(rows)
+
+    def meaning_it(self, meaning: Meaning) -> Self:
+        """The same rows, taken in another way."""
+        if meaning == self.meaning:
+            return self
+        return replace(replace(self, meaning=meaning).of_rows(self.every_row), origin=self.origin)
 
     def take(self, which: Array) -> Self:
-        """The interactions picked by a mask or by positions, with their repeats. They keep their order and codes."""
+        """The interactions picked by a mask or by positions, with all their rows. They keep their order and codes.
+
+        A user who keeps an interaction also keeps the rows that are part of none, such as dislikes."""
         mask = np.zeros(len(self), bool)
         mask[which] = True
-        kept = self.interactions.at(mask)
-        if self.repeats is None:
-            return self.with_rows(kept)
-        still_there = np.isin(self.repeats.pairs(self.n_items), kept.pairs(self.n_items))
-        return self.with_rows(kept, self.repeats.at(still_there))
+        if self.all_rows is None:
+            return self.where(mask)
+        pairs, firsts = number_pairs(self.all_rows)
+        kept = (np.bincount(self.users[mask], minlength=self.n_users) > 0)[self.all_rows.users[firsts]]
+        kept[pd.unique(pairs[self.meaning.positive(self.all_rows)])] = mask
+        return self.where(kept[pairs])
 
     def before(self, time: float) -> Self:
         """The rows that are strictly earlier than `time`."""
-
-        def earlier(events: Events) -> Events:
-            return events.at(np.asarray(events.timestamps) < time)
-
-        return self.with_rows(earlier(self.interactions), None if self.repeats is None else earlier(self.repeats))
+        return self.where(np.asarray(self.every_row.timestamps) < time)
 
     def lottery(self, seed: int, events: Events | None = None) -> Array:
         """A lot for each interaction, or each of `events`, that depends on the two ids and `seed` alone.
@@ -240,14 +363,19 @@ class Dataset:
     ) -> Self:
         """The same rows, with equal times in another order. Without timestamps, all of a user's times are equal."""
         check_choice("ties", ties, ["hash", "file"])
-        tie_break = self.lottery(seed) if ties == "hash" else self.rows
-        return self.with_rows(self.interactions.in_order(tie_break), self.repeats)
+        rows = self.every_row
+        tie_break = self.lottery(seed, rows) if ties == "hash" else rows.rows
+        if self.all_rows is None:
+            return self.with_rows(rows.in_order(tie_break))
+        # A user's rows of one item at one time are ordered by their values, so that the file's order has no say.
+        values = [each for each in [rows.ratings, rows.kinds, rows.quantities, rows.labels] if each is not None]
+        return self.of_rows(rows.in_order(tie_break, *values))
 
     def to_frame(self) -> pd.DataFrame:
-        """The interactions as `user_id, item_id[, rating][, timestamp]`."""
-        return self.interactions.to_frame(self.user_ids, self.item_ids)
+        """The interactions as `user_id, item_id[, rating][, timestamp][, event][, quantity]`."""
+        return replace(self.interactions, labels=None).to_frame(self.user_ids, self.item_ids, tuple(self.meaning.kinds))
 
     @property
     def events(self) -> pd.DataFrame:
-        """Every row of the log, repeats included, with the columns of `to_frame`."""
-        return self.every_row.to_frame(self.user_ids, self.item_ids)
+        """Every row of the log, repeats and returns included, with the columns of `to_frame`."""
+        return self.every_row.to_frame(self.user_ids, self.item_ids, tuple(self.meaning.kinds))

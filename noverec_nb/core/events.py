@@ -15,7 +15,7 @@ import pandas as pd
 from .kernels import Array, in_parallel
 from .messages import check_count
 
-# %% ../../nbs/01_core/04_events.ipynb #89ce5d13
+# %% ../../nbs/01_core/04_events.ipynb #b4b09ccc
 @dataclass(frozen=True, eq=False)
 class Events:
     """Rows of a log, with users and items as integer codes."""
@@ -25,6 +25,9 @@ class Events:
     rows: Array  # Each event's place in its source
     ratings: Array | None = None
     timestamps: Array | None = None
+    kinds: Array | None = None  # Codes of kinds of event, such as view and purchase
+    quantities: Array | None = None
+    labels: Array | None = None  # False where a column of labels says that the user did not want the item
 
     def __len__(self) -> int:
         return len(self.users)
@@ -52,13 +55,16 @@ class Events:
         parts = np.split(np.argsort(self.users, kind="stable"), cuts[1:])
         return self.at(np.concatenate(in_parallel(lambda at: at[np.lexsort([key[at] for key in keys])], parts)))
 
-    def to_frame(self, user_ids: pd.Index, item_ids: pd.Index) -> pd.DataFrame:
-        """The events as `user_id, item_id[, rating][, timestamp]`."""
+    def to_frame(self, user_ids: pd.Index, item_ids: pd.Index, kinds: tuple[str, ...] = ()) -> pd.DataFrame:
+        """The events as `user_id, item_id[, rating][, timestamp][, event][, quantity][, label]`."""
         columns = {
             "user_id": user_ids[self.users],
             "item_id": item_ids[self.items],
             "rating": self.ratings,
             "timestamp": self.timestamps,
+            "event": None if self.kinds is None else pd.Index(kinds, dtype="str")[self.kinds],
+            "quantity": self.quantities,
+            "label": self.labels,
         }
         return pd.DataFrame({name: values for name, values in columns.items() if values is not None})
 

@@ -6,7 +6,7 @@
 __all__ = ['VISIT_SECONDS', 'NEW_VISIT', 'SAME_VISIT', 'NO_HISTORY', 'Requests', 'pauses_of', 'table_of', 'situations',
            'rows_up_to', 'with_histories', 'requests_of']
 
-# %% ../../nbs/01_core/09_requests.ipynb #fd548714
+# %% ../../nbs/01_core/09_requests.ipynb #fc24910d
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -14,10 +14,11 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from .dataset import Dataset, Histories, runs_of
+from .dataset import Dataset, Histories
 from .events import Events
 from .kernels import Array, kernel
 from .lists import Lists
+from .meaning import merge
 from .similarity import Space
 
 # %% ../../nbs/01_core/09_requests.ipynb #6b1fc70f
@@ -86,7 +87,7 @@ def situations(data: Dataset, users: Array) -> Array:
     cases = [data.activity[users] == 0, pauses > VISIT_SECONDS, pauses <= VISIT_SECONDS]
     return np.select(cases, [NO_HISTORY, NEW_VISIT, SAME_VISIT], "")
 
-# %% ../../nbs/01_core/09_requests.ipynb #d03cbd19
+# %% ../../nbs/01_core/09_requests.ipynb #80c174c9
 @kernel
 def _count_up_to(starts: Array, timestamps: Array, users: Array, times: Array, inclusive: bool) -> Array:
     counts = np.empty(len(users), np.int64)
@@ -97,16 +98,21 @@ def _count_up_to(starts: Array, timestamps: Array, users: Array, times: Array, i
 
 
 def rows_up_to(log: Dataset, users: Array, times: Array, inclusive: bool = False) -> Array:
-    """For each user and time, how many of the user's interactions are earlier, or if `inclusive` no later."""
-    return _count_up_to(log.starts, np.asarray(log.timestamps), users, times, inclusive)
+    """For each user and time, how many of the user's rows are earlier, or if `inclusive` no later."""
+    return _count_up_to(log.row_starts, np.asarray(log.every_row.timestamps), users, times, inclusive)
 
 
-def with_histories(log: Dataset, user_ids: pd.Index, askers: Array, rows: Events) -> Requests:
-    """Requests about the items of `log`. In `rows`, the user code of each row is the number of its request."""
+def with_histories(log: Dataset, user_ids: pd.Index, askers: Array, rows: Events, merged: bool = False) -> Requests:
+    """Requests about the items of `log`. In `rows`, the user code of each row is the number of its request.
+
+    `merged` says that each row is known to be an interaction."""
     items = {
         name: getattr(log, name) for name in ["item_ids", "features", "feature_names", "titles", "listed", "attributes"]
     }
-    return Requests(user_ids=user_ids, **vars(rows), **items, name=log.name, log=log, askers=askers)
+    interactions = rows if merged else merge(rows, log.meaning)
+    all_rows = None if len(interactions) == len(rows) else rows
+    about = {"name": log.name, "meaning": log.meaning, "all_rows": all_rows, **vars(interactions), **items}
+    return Requests(user_ids=user_ids, log=log, askers=askers, **about)
 
 
 def requests_of(
@@ -115,7 +121,6 @@ def requests_of(
     times: Array | None = None,  # The time of each; by default after the end of `log`
 ) -> Requests:
     """Requests whose histories are their users' earlier rows of `log`; all their rows if either has no times."""
-    lengths = log.activity[users] if times is None or log.timestamps is None else rows_up_to(log, users, times)
-    rows = log.interactions.at(runs_of(log.starts[users], lengths))
-    numbers = np.repeat(np.arange(len(users), dtype=np.int32), lengths)
-    return replace(with_histories(log, log.user_ids[users], users, replace(rows, users=numbers)), asked_at=times)
+    lengths = None if times is None or log.timestamps is None else rows_up_to(log, users, times)
+    rows = log.rows_of(users, lengths)
+    return replace(with_histories(log, log.user_ids[users], users, rows, log.all_rows is None), asked_at=times)

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ItemTable', 'item_table', 'with_items', 'from_codes', 'assemble']
 
-# %% ../../nbs/02_data/04_assemble.ipynb #990ff003
+# %% ../../nbs/02_data/04_assemble.ipynb #6898028c
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from ..core.dataset import Dataset
 from ..core.events import Events
 from ..core.ids import encode
 from ..core.kernels import Array
+from ..core.meaning import Meaning
 from ..core.messages import InputError, counted, note
 
 # %% ../../nbs/02_data/04_assemble.ipynb #7f1e9542
@@ -74,41 +76,46 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     described = replace(data, titles=titles, features=features, feature_names=items.feature_names)
     return replace(described, attributes=attributes, listed=listed)
 
-# %% ../../nbs/02_data/04_assemble.ipynb #623c5c15
-def _part_repeats(events: Events, n_items: int) -> tuple[Events, Events | None]:
-    """The first row of each user and item, and the later ones."""
-    pairs = events.pairs(n_items)
-    if np.diff(np.sort(pairs)).all():
-        return events, None
-    # The higher rating settles a repeat at the same time, so that row order has no say.
-    keys = [events.rows, None if events.ratings is None else -events.ratings, events.timestamps]
-    order = np.lexsort([key for key in [*keys, pairs] if key is not None])
-    first = np.diff(pairs[order], prepend=-1) > 0
-    return events.at(order[first]), events.at(order[~first])
+# %% ../../nbs/02_data/04_assemble.ipynb #f4f356a9
+def from_codes(
+    log: pd.DataFrame,
+    ids: tuple[pd.Index, pd.Index],  # The ids behind the user and item codes
+    codes: tuple[Array, Array],  # The user and item code of each row
+    name: str,
+    meaning: Meaning | None = None,
+) -> Dataset:
+    """A `Dataset` of the clean `log`."""
 
+    def column(name: str, dtype: Any = None) -> Array | None:
+        return np.asarray(log[name].to_numpy(dtype)) if name in log else None
 
-def from_codes(log: pd.DataFrame, ids: tuple[pd.Index, pd.Index], codes: tuple[Array, Array], name: str) -> Dataset:
-    """A `Dataset` of the clean `log`, given the ids behind the codes and its columns of user and item `codes`."""
-    ratings = log["rating"].to_numpy(dtype=float) if "rating" in log else None
-    timestamps = log["timestamp"].to_numpy() if "timestamp" in log else None
-    events = Events(*codes, np.arange(len(log)), ratings, timestamps)
-    empty = Dataset(*ids, **vars(events.at(np.arange(0))), name=name)
-    if not len(events):
+    kinds, meaning = None, meaning or Meaning()
+    if "event" in log:
+        kinds, names = pd.factorize(log["event"].astype("str"), sort=True)
+        kinds, meaning = kinds.astype(np.int32), replace(meaning, kinds=tuple(names))
+    values = column("rating", float), column("timestamp"), kinds, column("quantity", float), column("label", bool)
+    rows = Events(*codes, np.arange(len(log)), *values)
+    empty = Dataset(*ids, **vars(rows.at(np.arange(0))), name=name, meaning=meaning)
+    if not len(rows):
         return empty
-    first, repeats = _part_repeats(events, empty.n_items)
-    if repeats:
-        note(f"{name}: merged {counted(len(repeats), 'repeated row')} into the first of the same user and item.")
-    return empty.with_rows(first.in_order(empty.lottery(0, first)), repeats)
+    positive = meaning.positive(rows)
+    if positive.all() and np.diff(np.sort(rows.pairs(empty.n_items))).all():
+        return empty.with_rows(rows).ordered()
+    data = replace(empty, all_rows=rows).ordered()
+    if repeats := np.count_nonzero(positive) - len(data):
+        note(f"{name}: merged {counted(repeats, 'repeated row')} into the first of the same user and item.")
+    return data
 
 
 def assemble(
-    interactions: pd.DataFrame,  # Clean: `user_id, item_id[, rating][, timestamp]`
+    interactions: pd.DataFrame,  # Clean, with the columns of `Dataset.events`
     items: ItemTable | None = None,
     name: str = "data",
+    meaning: Meaning | None = None,
 ) -> Dataset:
     """Translate ids to codes and join the items to the log."""
     pa.default_memory_pool().release_unused()  # Arrow would keep the memory that held the file's text.
     user_ids, (users,) = encode(interactions["user_id"])
     item_ids, (codes, listed) = encode(interactions["item_id"], [] if items is None else items.ids)
-    data = from_codes(interactions, (user_ids, item_ids), (users, codes), name)
+    data = from_codes(interactions, (user_ids, item_ids), (users, codes), name, meaning)
     return data if items is None else with_items(data, items, listed)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'Period', 'gather_periods', 'gather']
 
-# %% ../../nbs/02_data/11_gather.ipynb #a505dfa0
+# %% ../../nbs/02_data/11_gather.ipynb #0be673ec
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -19,13 +19,15 @@ from ..core.dataset import Dataset
 from ..core.ids import encode
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
-from ..core.messages import InputError, counted, note
-from ..core.requests import requests_of
+from ..core.meaning import Meaning, check_meaning, note_kinds
+from ..core.messages import InputError, collect_notes, counted, note
+from ..core.requests import Requests, requests_of
 from .assemble import from_codes, with_items
 from .columns import ColumnSpec
+from .features import FeatureSpec, column_names, with_features, with_log_columns
 from .files import Source, Table, is_file, short_name
 from .ranked import Packed, read_ranked, to_lists
-from .tables import open_tables, read_items, read_log
+from .tables import Log, open_tables, read_items, read_log
 
 # %% ../../nbs/02_data/11_gather.ipynb #9aab27db
 _SUPPLIES = {
@@ -89,21 +91,10 @@ def _listed(lists: Lists) -> Array:
     _mark(lists.items.ravel(), present)
     return present[:-1]
 
-# %% ../../nbs/02_data/11_gather.ipynb #c63c079c
-@kernel
-def _count_held(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> int:
-    count = 0
-    for row in range(len(users)):
-        if row == 0 or users[row] != users[row - 1]:
-            for entry in range(starts[users[row]], starts[users[row] + 1]):
-                owner[history[entry]] = users[row]
-        count += owner[items[row]] == users[row]
-    return count
-
-
-def _held(data: Dataset, users: Array, items: Array) -> int:
-    """How many of these pairs of user and item are interactions of `data`."""
-    return _count_held(data.starts, data.items, users, items, np.full(data.n_items, -1)) if len(data) else 0
+# %% ../../nbs/02_data/11_gather.ipynb #c7a93e71
+def _listed_of(lists: Lists, data: Dataset) -> int:
+    """How many of the listed items are interactions of their users in `data`."""
+    return int(np.count_nonzero(data.holds(np.repeat(lists.users, lists.lengths), lists.items[lists.items >= 0])))
 
 
 def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
@@ -123,10 +114,43 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
             note(f"{name}: {counted(outside, 'listed item')} outside the catalogue, not counted in coverage.")
     elif len(test) and not test.popularity[listed].any():
         note(f"{name}: no listed item occurs anywhere in {test.name}. Check that both use the same item ids.")
-    if len(train) and (seen := _held(train, np.repeat(lists.users, lists.lengths), lists.items[lists.items >= 0])):
+    if len(train.seen) and (seen := _listed_of(lists, train.seen)):
         note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
 
-# %% ../../nbs/02_data/11_gather.ipynb #68ee0dac
+# %% ../../nbs/02_data/11_gather.ipynb #681ea4ad
+def _wanted(held: Dataset) -> Dataset:
+    """The positive rows of the target's kind."""
+    wanted = held.meaning.wanted(held.every_row)
+    if others := np.count_nonzero(~wanted):
+        note(f"{held.name}: set aside {counted(others, 'row')} that are not positive, or not of the target's kind.")
+    return held.where(wanted) if others else held
+
+
+def _first_times(held: Dataset, known: Dataset, earlier: Sequence[Dataset], systems: Sequence[Lists]) -> Dataset:
+    """`held` without what its users already had, in `known` or among the `earlier` targets."""
+    again = known.had.holds(held.users, held.items)
+    if again.any() and any(_listed_of(lists, known.had) for lists in systems):
+        cause = (
+            f"{held.name} has {counted(again.sum(), 'interaction')} also in {known.name}, and the lists hold seen items"
+        )
+        remedy = "If choosing an item again counts, pass `repeats` (--repeats). If not, the test has leaked into train"
+        raise InputError(f"{cause}. {remedy}, or the seen items should be left out of the lists.")
+    for targets in earlier:  # A model may not know of these, so its lists only say whether it hides them.
+        had = targets.holds(held.users, held.items)
+        if had.any() and not any(_listed_of(lists, targets) for lists in systems):
+            again |= had
+    if not again.any():
+        return held
+    share = f"{counted(again.sum(), 'held-out interaction')} ({again.mean():.0%})"
+    note(f"{held.name}: set aside {share} that the user already had. Pass `repeats` (--repeats) to count them.")
+    return held.take(~again)
+
+
+def _note_kinds(meaning: Meaning, tables: Sequence[pd.DataFrame]) -> None:
+    if kinds := [rows["event"].astype("str") for rows in tables if "event" in rows]:
+        note_kinds(meaning, pd.concat(kinds).value_counts().to_dict())
+
+# %% ../../nbs/02_data/11_gather.ipynb #303f700b
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -157,7 +181,7 @@ def _are_requests(frames: Sequence[pd.DataFrame], users: Sequence[Array]) -> boo
     return False
 
 
-def _as_requests(train: Dataset, frames: Sequence[pd.DataFrame], users: Sequence[Array]) -> tuple[Dataset, Any]:
+def _as_requests(train: Dataset, frames: Sequence[pd.DataFrame], users: Sequence[Array]) -> tuple[Requests, Any]:
     """One request for each user and time in `frames`, with its history from `train`; and each row's request."""
     rows = pd.concat([_moments(frame, own) for frame, own in zip(frames, users, strict=True)])
     grouped = rows.groupby(["user", "time"])
@@ -211,11 +235,23 @@ def _ranked(
     return ranked
 
 
-def _log(source: Source, role: str, chosen: Mapping[str, str], dates: str | None) -> tuple[pd.DataFrame, str]:
+def _log(
+    source: Source, role: str, chosen: Mapping[str, str], dates: str | None, features: FeatureSpec
+) -> tuple[Log, str]:
     """The rows of an opened source, and its name."""
     if source is None:
-        return pd.DataFrame({"user_id": [], "item_id": []}, dtype="int64"), role
-    return (source.to_frame(), role) if isinstance(source, Dataset) else (read_log(source, chosen, dates), source.name)
+        return Log(pd.DataFrame({"user_id": [], "item_id": []}, dtype="int64"), Meaning(), pd.DataFrame()), role
+    if isinstance(source, Dataset):
+        return Log(source.events, source.meaning, pd.DataFrame()), role
+    return read_log(source, chosen, dates, features=column_names(features)), source.name
+
+
+def _with_choices(logs: Sequence[tuple[Log, str]], choices: Mapping[str, Any]) -> list[tuple[Log, str]]:
+    """The logs under one meaning: `choices`, and otherwise those that the first log came with."""
+    meaning, tables = logs[0][0].meaning.choosing(**choices), [log.rows for log, _ in logs]
+    kinds = [rows["event"].astype("str").unique().tolist() for rows in tables if "event" in rows]
+    check_meaning(Meaning().choosing(**choices), kinds, any("rating" in rows for rows in tables), "the data")
+    return [(log._replace(meaning=log.meaning.choosing(**meaning.choices)), name) for log, name in logs]
 
 
 def _askers(rows: pd.DataFrame | Packed) -> pd.DataFrame:
@@ -224,25 +260,37 @@ def _askers(rows: pd.DataFrame | Packed) -> pd.DataFrame:
 
 def _period(
     ranked: Mapping[str, pd.DataFrame | Packed],
-    held_out: tuple[pd.DataFrame, str],
+    held_out: tuple[Log, str],
     codes: Sequence[tuple[Array, Array]],  # The user and item codes of each of `ranked`, and then of `held_out`
     known: Dataset,
+    earlier: Sequence[Dataset],  # The targets of the periods before, by user
     depth: int | None,
-) -> Gathered:
-    frames, (users, items) = [*map(_askers, ranked.values()), held_out[0]], zip(*codes, strict=True)
+) -> tuple[Gathered, Dataset]:
+    """One period's inputs, and its targets by user."""
+    (log, name), (users, items) = held_out, zip(*codes, strict=True)
+    frames = [*map(_askers, ranked.values()), log.rows]
+    by_user = held = _wanted(from_codes(log.rows, (known.user_ids, known.item_ids), codes[-1], name, log.meaning))
     if _are_requests(frames, users):
         known, users = _as_requests(known, frames, users)
-    ids, codes = (known.user_ids, known.item_ids), list(zip(users, items, strict=True))
-    held = from_codes(held_out[0], ids, codes[-1], held_out[1])
+        with collect_notes(quiet=True):
+            held = _wanted(
+                from_codes(log.rows, (known.user_ids, known.item_ids), (users[-1], items[-1]), name, log.meaning)
+            )
+        earlier = [requests_of(each, known.askers, known.asked_at) for each in [*earlier, by_user] if len(each)]
+
+    ids = known.user_ids, known.item_ids
     made = {
-        name: rows.to_lists(ids, pair) if isinstance(rows, Packed) else to_lists(rows, ids, pair, name, depth)
-        for (name, rows), pair in zip(ranked.items(), codes, strict=False)
+        system: rows.to_lists(ids, pair) if isinstance(rows, Packed) else to_lists(rows, ids, pair, system, depth)
+        for (system, rows), pair in zip(ranked.items(), zip(users, items, strict=True), strict=False)
     }
-    for name, one in made.items():
-        _check(name, one, known, held)
-    if leaked := _held(known, held.users, held.items):
-        note(f"{held.name}: {counted(leaked, 'held-out interaction')} also in {known.name}, which may flatter a model.")
-    return Gathered(made, known, held)
+    for system, lists in made.items():
+        _check(system, lists, known, held)
+    if not known.meaning.repeats:
+        held = _first_times(held, known, earlier, list(made.values()))
+    if len(log.rows) and not len(held):
+        remedy = "Check `target` and `min_rating`, or pass `repeats` (--repeats) if choosing an item again counts"
+        raise InputError(f"No row of {name} is a target. {remedy}.")
+    return Gathered(made, known, held), by_user
 
 
 def gather_periods(
@@ -252,6 +300,8 @@ def gather_periods(
     columns: ColumnSpec,
     dates: str | None,
     depth: int | None = None,
+    features: FeatureSpec = None,
+    **choices: Any,
 ) -> list[Gathered]:
     """`gather` for each period, with one set of item codes and one training log for them all."""
     if items is None:
@@ -268,24 +318,34 @@ def gather_periods(
     sources |= {"train": train, **{period.name: period.held_out for period in periods}, "items": items}
     tables, chosen = open_tables(sources, columns, [name for one in packed.values() for name in one.columns])
     ranked = [_ranked(period.lists, tables, chosen, dates) for period in periods]
-    log, log_name = _log(tables.pop("train"), "train", chosen, dates)
-    held_out = [_log(tables.pop(period.name), period.name, chosen, dates) for period in periods]
-    catalogue = read_items(tables.pop("items"), chosen)
+    roles = ["train", *(period.name for period in periods)]
+    logs = [_log(tables.pop(role), role, chosen, dates, features if role == "train" else None) for role in roles]
+    (log, log_name), *held_out = _with_choices(logs, choices)
+    catalogue = read_items(tables.pop("items"), chosen, features=column_names(features))
 
     # The lists come first, so that an id is spelled as they spell it.
-    frames = [*(rows for systems in ranked for rows in systems.values()), log, *(rows for rows, _ in held_out)]
+    frames = [
+        *(rows for systems in ranked for rows in systems.values()),
+        log.rows,
+        *(each.rows for each, _ in held_out),
+    ]
     user_ids, users = encode(*(_askers(rows)["user_id"] for rows in frames))
     item_columns = [rows.item_ids if isinstance(rows, Packed) else rows["item_id"] for rows in frames]
     item_ids, (*item_codes, listed) = encode(*item_columns, pd.Series([]) if catalogue is None else catalogue.ids)
     codes = iter(zip(users, item_codes, strict=True))
     of_lists = [[next(codes) for _ in systems] for systems in ranked]
-    known = from_codes(log, (user_ids, item_ids), next(codes), log_name)
+    known = from_codes(log.rows, (user_ids, item_ids), next(codes), log_name, log.meaning)
     if catalogue is not None:
-        known = with_items(known, catalogue, listed)
-    return [
-        _period(systems, rows, [*own, next(codes)], known, depth)
-        for systems, rows, own in zip(ranked, held_out, of_lists, strict=True)
-    ]
+        known = replace(with_items(known, catalogue, listed), feature_columns=getattr(items, "feature_columns", ()))
+    known = with_features(with_log_columns(known, log.described), features)
+    _note_kinds(known.meaning, [log.rows, *(each.rows for each, _ in held_out)])
+
+    gathered, earlier = [], list[Dataset]()
+    for systems, rows, own in zip(ranked, held_out, of_lists, strict=True):
+        inputs, targets = _period(systems, rows, [*own, next(codes)], known, earlier, depth)
+        gathered.append(inputs)
+        earlier.append(targets)
+    return gathered
 
 
 def gather(
@@ -297,8 +357,10 @@ def gather(
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
     depth: int | None = None,  # Keep only this many items of each list
+    features: FeatureSpec = None,  # As for `read`
+    **choices: Any,  # Those of `Meaning.choosing`; by default those that `train` came with
 ) -> Gathered:
     """Read lists and what they are judged by. A table of several systems gives one entry of `lists` for each."""
     if not lists:
         raise InputError("There are no lists. Pass at least one table of them.")
-    return gather_periods([Period(lists, test)], train, items, columns, dates, depth)[0]
+    return gather_periods([Period(lists, test)], train, items, columns, dates, depth, features, **choices)[0]

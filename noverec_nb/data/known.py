@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/02_data/07_known.ipynb #dd1e31fc
+# %% ../../nbs/02_data/07_known.ipynb #60c45f6a
 import os
 import zipfile
 from collections.abc import Mapping
@@ -13,16 +13,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from ..core.dataset import Dataset
-from ..core.messages import InputError, collect_notes, progress
-from .assemble import ItemTable, assemble, item_table
+from ..core.messages import InputError, check_choice, progress
+from .assemble import ItemTable, item_table
 from .columns import ColumnSpec
+from .features import FeatureSpec
 from .files import Source, is_file, members, open_table, short_name
-from .read import origin_of, read
-from .tables import open_tables, read_items, read_log
+from .read import origin_of, read, read_tables
+from .tables import read_items
 from .values import read_ids
 
 # %% ../../nbs/02_data/07_known.ipynb #ed030564
@@ -80,7 +82,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/02_data/07_known.ipynb #2447a25f
+# %% ../../nbs/02_data/07_known.ipynb #1c111f04
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -105,7 +107,9 @@ def _artists(files: Files) -> ItemTable:
     return item_table(rows.assign(item_id=read_ids(rows["item_id"], tables[0]).array))
 
 
-def _read_folder(name: str, files: Files, items: Source, columns: ColumnSpec, dates: str | None) -> Dataset:
+def _read_folder(
+    name: str, files: Files, items: Source, columns: ColumnSpec, dates: str | None, features: FeatureSpec
+) -> Dataset:
     def named(*stems: str) -> Source:
         return next((files[file] for stem in stems for file in files if file.partition(".")[0] == stem), None)
 
@@ -118,25 +122,21 @@ def _read_folder(name: str, files: Files, items: Source, columns: ColumnSpec, da
         items = _films_100k(files)
     elif items is None and files.keys() >= {"artists.dat", "tags.dat", "user_taggedartists.dat"}:
         items = _artists(files)
-    with collect_notes() as notes:
-        tables, chosen = open_tables(
-            {"data": log, "items": named("movies", "items") if items is None else items}, columns
-        )
-        interactions = read_log(tables.pop("data"), chosen, dates, quiet=published)
-        data = assemble(interactions, read_items(tables.pop("items"), chosen, quiet=published), name)
-    return replace(data, notes=tuple(notes))
+    items = named("movies", "items") if items is None else items
+    return read_tables(log, items, name, columns, dates, features, quiet=published)
 
 
 def load(
     name_or_path: Source = "movielens-small",  # A known name, a folder or zip, or anything that `read` takes
     items: Source = None,  # Replaces the data set's own items table
-    *,
-    columns: ColumnSpec = None,  # As for `read`
-    dates: str | None = None,  # As for `read`
+    **options: Any,  # As for `read`: events, target, features, columns and dates
 ) -> Dataset:
     """A data set, with its titles and features."""
+    for option in options:
+        check_choice("option", option, ["events", "target", "features", "columns", "dates"])
+    columns, dates = options.get("columns"), options.get("dates")
     if not is_file(name_or_path):
-        return read(name_or_path, items, columns=columns, dates=dates)
+        return read(name_or_path, items, **options)
     path = locate_data(name_or_path)
     name = path.resolve().name if path.is_dir() else short_name(path, "data")
     with ExitStack() as stack:
@@ -145,7 +145,10 @@ def load(
         files = {file.name.lower(): file for file in members(folder)} if packed or path.is_dir() else {}
         if path.is_dir() or len(files) > 1:
             known = name_or_path in ["movielens-small", *KNOWN]
-            data = _read_folder(str(name_or_path) if known else name, files, items, columns, dates)
+            data = _read_folder(
+                str(name_or_path) if known else name, files, items, columns, dates, options.get("features")
+            )
             source = str(name_or_path) if known else origin_of(path)
-            return replace(data, origin={"data": source, "items": origin_of(items), "columns": columns, "dates": dates})
-    return read(path, items, columns=columns, dates=dates)
+            origin = {"data": source, "items": origin_of(items), "columns": columns, "dates": dates}
+            return read(replace(data, origin=origin), **options)
+    return read(path, items, **options)

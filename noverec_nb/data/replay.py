@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WINDOWS', 'PER_USER', 'PER_WINDOW', 'window_starts', 'Replay']
 
-# %% ../../nbs/02_data/13_replay.ipynb #e10bb0eb
+# %% ../../nbs/02_data/13_replay.ipynb #d9e717f8
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from ..core.dataset import Dataset, runs_of
 from ..core.events import draw_lots, in_seconds
 from ..core.ids import hash_ids
 from ..core.kernels import Array
+from ..core.meaning import merge
 from ..core.messages import InputError, check_count
 from ..core.requests import Requests, requests_of, rows_up_to
 from .folds import Fold, Protocol, show_time
@@ -37,7 +38,7 @@ def window_starts(times: Array, cut: float | None = None) -> Array:
     test = earlier + np.arange(4) * (len(times) - earlier) // 4
     return np.asarray(times[np.concatenate([validation, test])])
 
-# %% ../../nbs/02_data/13_replay.ipynb #abafe319
+# %% ../../nbs/02_data/13_replay.ipynb #6f7588e2
 PER_USER, PER_WINDOW = 16, 5000
 
 
@@ -68,13 +69,18 @@ def _drawn(requests: pd.DataFrame, user_ids: pd.Index, most: int, seed: int) -> 
 
 
 def _targets(asked: Requests, data: Dataset) -> Dataset:
-    """Each request's interactions at its own time: the run of rows that follows its history."""
-    counts = rows_up_to(data, asked.askers, np.asarray(asked.asked_at), inclusive=True) - asked.activity
-    rows = data.interactions.at(runs_of(data.starts[asked.askers] + asked.activity, counts))
-    numbers = np.repeat(np.arange(asked.n_users, dtype=np.int32), counts)
-    return Dataset(asked.user_ids, data.item_ids, **vars(replace(rows, users=numbers)), name=data.name)
+    """Each request's targets: among its user's rows at its own time."""
+    earlier, so_far = (
+        rows_up_to(data, asked.askers, np.asarray(asked.asked_at), inclusive) for inclusive in [False, True]
+    )
+    at = runs_of(data.row_starts[asked.askers] + earlier, so_far - earlier)
+    numbers = np.repeat(np.arange(asked.n_users, dtype=np.int32), so_far - earlier)
+    rows = replace(data.every_row.at(at), users=numbers).at(data.is_target[at])
+    return Dataset(
+        asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
+    )
 
-# %% ../../nbs/02_data/13_replay.ipynb #1af0196e
+# %% ../../nbs/02_data/13_replay.ipynb #9aa09e0f
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -143,7 +149,7 @@ class Replay(Protocol):
         targets = _targets(asked, self.data)
         if not targets.activity[asked.activity > 0].any():
             cause = f"In the {split} of {self.data.name}, no returning user takes an item that is new to them"
-            raise InputError(f"{cause}, so there is nothing to predict. Set `split` to random.")
+            raise InputError(f"{cause}, so there is nothing to predict. Pass `repeats`, or set `split` to random.")
         before = self._until_end_of(windows[0] - 1)
         for window in windows:
             served = (drawn["window"].to_numpy() == window) & (targets.activity > 0)

@@ -6,16 +6,17 @@
 __all__ = ['TRAIN', 'VALIDATION', 'TEST', 'Split', 'split_by_role', 'split_last', 'split_random', 'split_folds', 'split_time',
            'keep_active']
 
-# %% ../../nbs/02_data/08_splits.ipynb #260db4c9
+# %% ../../nbs/02_data/08_splits.ipynb #236ed353
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.messages import InputError, check_count, check_share, counted, note
 
-# %% ../../nbs/02_data/08_splits.ipynb #87787097
+# %% ../../nbs/02_data/08_splits.ipynb #ead51082
 TRAIN, VALIDATION, TEST = range(3)
 
 
@@ -30,13 +31,26 @@ class Split:
     protocol: str  # How it was made, in a sentence
 
 
-def split_by_role(data: Dataset, roles: Array, protocol: str) -> Split:
-    """Make a `Split` from one of `TRAIN`, `VALIDATION` and `TEST` for each interaction."""
-    data = replace(data, repeats=None)  # A repeat in train could be later than the test.
-    train, validation, test = (data.take(roles == role) for role in [TRAIN, VALIDATION, TEST])
-    return Split(train, validation, test, data.take(roles != TEST), protocol)
+def _choices(data: Dataset) -> Dataset:
+    """The interactions that may be held out: with a `target`, those that have a row of its kind."""
+    return data if data.had is data else data.where(data.meaning.wanted(data.every_row))
 
-# %% ../../nbs/02_data/08_splits.ipynb #b159635e
+
+def split_by_role(
+    data: Dataset,
+    roles: Array,  # One of `TRAIN`, `VALIDATION` and `TEST` for each interaction of `among`
+    protocol: str,
+    among: Dataset | None = None,  # Some of the interactions of `data`; by default all
+) -> Split:
+    """Make a `Split`. All the rows of a user and an item go the same way."""
+    among, all_roles = data if among is None else among, roles
+    if among is not data:
+        places = pd.Index(among.interactions.pairs(data.n_items)).get_indexer(data.interactions.pairs(data.n_items))
+        all_roles = np.append(roles, TRAIN)[places]
+    validation, test = (among.with_rows(among.interactions.at(roles == role)) for role in [VALIDATION, TEST])
+    return Split(data.take(all_roles == TRAIN), validation, test, data.take(all_roles != TEST), protocol)
+
+# %% ../../nbs/02_data/08_splits.ipynb #7bff1af8
 def _note_singles(data: Dataset) -> None:
     if single := np.count_nonzero(data.activity == 1):
         note(f"{counted(single, 'user')} with a single interaction stayed in train and cannot be judged.")
@@ -62,13 +76,14 @@ def split_last(
     if data.timestamps is None and ties != "file":
         raise InputError(f"{data.name} has no timestamps, so no interaction is the last. Split it at random.")
     data = data.ordered(seed, ties)
-    roles = _roles_by_age(data, data.histories().ages, np.asarray(n), validation)
+    among = _choices(data)
+    roles = _roles_by_age(among, among.histories().ages, np.asarray(n), validation)
     last = "interaction is" if n == 1 else f"{n} interactions are"
     before = f", and the {'one' if n == 1 else n} before the validation" if validation else ""
     order = "file order" if ties == "file" else "a seeded random order"
-    return split_by_role(data, roles, f"Each user's last {last} the test{before}. Equal times are in {order}.")
+    return split_by_role(data, roles, f"Each user's last {last} the test{before}. Equal times are in {order}.", among)
 
-# %% ../../nbs/02_data/08_splits.ipynb #933cf98d
+# %% ../../nbs/02_data/08_splits.ipynb #4756924d
 def split_random(
     data: Dataset,
     n: int | float = 1,  # Interactions of each user in test, and again in validation; below 1, a share, rounded up
@@ -80,13 +95,14 @@ def split_random(
     if not (share := 0 < n < 1):
         check_count("n", n)
     data = data.ordered(seed)
-    ages = np.empty(len(data), np.int64)
-    ages[np.lexsort([data.lottery(seed), data.users])] = data.histories().ages
-    held = np.ceil(np.round(n * data.activity, 9))[data.users] if share else np.asarray(n)
+    among = _choices(data)
+    ages = np.empty(len(among), np.int64)
+    ages[np.lexsort([among.lottery(seed), among.users])] = among.histories().ages
+    held = np.ceil(np.round(n * among.activity, 9))[among.users] if share else np.asarray(n)
     amount = f"{n:.0%}" if share else n
     again = f", and {amount} more the validation" if validation else ""
     protocol = f"Split at random: {amount} of each user's interactions is the test{again}."
-    return split_by_role(data, _roles_by_age(data, ages, held, validation), protocol)
+    return split_by_role(data, _roles_by_age(among, ages, held, validation), protocol, among)
 
 # %% ../../nbs/02_data/08_splits.ipynb #9a5285ef
 def split_folds(
@@ -113,7 +129,7 @@ def split_folds(
         splits.append(split_by_role(data, np.where((activity > 1) & (fold == turn), TEST, roles), protocol))
     return splits
 
-# %% ../../nbs/02_data/08_splits.ipynb #6ba03728
+# %% ../../nbs/02_data/08_splits.ipynb #313802ff
 def split_time(
     data: Dataset,
     cut: float | None = None,  # The first timestamp of the test period; by default the latest `share` of the rows
@@ -127,15 +143,18 @@ def split_time(
     if data.timestamps is None:
         raise InputError(f"{data.name} has no timestamps, so it cannot be cut in time. Split it at random.")
     data = data.ordered(seed)
-    times = np.asarray(data.timestamps)
+    every_time = np.asarray(data.every_row.timestamps)
+    times = every_time[data.is_target]
     cut = np.quantile(times, 1 - share, method="higher").item() if cut is None else cut
     if not times.min() < cut <= times.max():
         span = f"its timestamps run from {times.min()} to {times.max()}"
         raise InputError(f"A cut at {cut} leaves one side of {data.name} empty: {span}. Choose a cut between them.")
     start = np.quantile(times[times < cut], 1 - share, method="higher").item() if validation else cut
-    roles = np.where(times >= cut, TEST, np.where(times >= start, VALIDATION, TRAIN))
+    between = data.where(data.is_target & (every_time >= start) & (every_time < cut))
+    test = data.where(data.is_target & (every_time >= cut))
     before = f", and validation from {start} up to then" if validation else ""
-    return split_by_role(data, roles, f"One cut in time: the test is everything from timestamp {cut} on{before}.")
+    protocol = f"One cut in time: the test is everything from timestamp {cut} on{before}."
+    return Split(data.before(start), between, test, data.before(cut), protocol)
 
 # %% ../../nbs/02_data/08_splits.ipynb #96b1b955
 def keep_active(data: Dataset, min_user: int = 1, min_item: int = 1) -> Dataset:

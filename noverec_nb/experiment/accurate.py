@@ -20,7 +20,7 @@ from ..pipeline.combiners import Blend
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.sources import Pool, Source, stack_pools
 
-# %% ../../nbs/07_experiment/08_accurate.ipynb #cb0511c4
+# %% ../../nbs/07_experiment/08_accurate.ipynb #1a346be2
 def clearly_best(accuracies: Sequence[Array]) -> int:
     """The best of several systems' per-user accuracies, if it beats the first by a standard error; otherwise 0."""
     best = int(np.argmax([values.mean() for values in accuracies]))
@@ -40,19 +40,38 @@ def _held_out(validation: Validation, pipeline: Pipeline, pool: Pool, hits: Arra
     return outcome, model
 
 
-def most_accurate(validation: Validation, source: Source, k: int) -> tuple[Pipeline, list[pd.DataFrame]]:
+def most_accurate(
+    validation: Validation,
+    source: Source,
+    k: int,
+    optional: str | None = None,  # A signal that is learned from only if it clearly helps
+) -> tuple[Pipeline, list[pd.DataFrame]]:
     """The reference, and the trials behind it. A source with one signal keeps that signal's order."""
     pool, hits = stack_pools(validation.pools), validation.hits()
     if len(pool.signals) == 1:
         return Pipeline(source, fit_chances(pool, hits, validation.users), k=k), []
     each_alone = [Pipeline(source, Blend({name: 1.0}), k=k) for name in pool.signals]
     alone = validation.run("signal", each_alone, "Trying each signal")
+    tables, start, signals = [alone.table], None, pool.signals
     if validation.users.max() == 0:  # One user cannot be dealt into halves.
-        best, start, tables = 1 + alone.pipelines.index(alone.most_accurate()), None, [alone.table]
+        best = 1 + alone.pipelines.index(alone.most_accurate())
     else:
-        honest, start = _held_out(validation, each_alone[0], pool, hits)
-        best = clearly_best([np.asarray(honest.by_user[validation.accuracy]), *alone.accuracies])
-        tables = [alone.table, pd.DataFrame([{"stage": "chances", **means(honest.by_user)}])]
+        pools = {"chances": pool}
+        if optional in signals:
+            pools = {
+                "chances": pool.only([name for name in signals if name != optional]),
+                f"chances with {optional}": pool,
+            }
+        outcomes, starts = zip(
+            *(_held_out(validation, each_alone[0], each, hits) for each in pools.values()), strict=True
+        )
+        accuracies = [np.asarray(outcome.by_user[validation.accuracy]) for outcome in outcomes]
+        tables.append(
+            pd.DataFrame([{"stage": stage, **means(each.by_user)} for stage, each in zip(pools, outcomes, strict=True)])
+        )
+        better = clearly_best(accuracies)
+        best = clearly_best([accuracies[better], *alone.accuracies])
+        pool, start = (pool, None) if best else (list(pools.values())[better], starts[better])
     if best:
-        pool, start = pool.only([pool.signals[best - 1]]), None
+        pool = pool.only([signals[best - 1]])
     return Pipeline(source, fit_chances(pool, hits, validation.users, start), k=k), tables

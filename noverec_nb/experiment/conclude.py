@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOBS', 'Choices', 'targets_table', 'with_ladder', 'conclude', 'signed']
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #1966b672
+# %% ../../nbs/07_experiment/17_conclude.ipynb #b1e4a62f
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -29,6 +29,7 @@ from .statistics import Measurements, compare, means, with_jackknife, worst_loss
 from .testing import Scored, examples, score
 from .validation import Validation
 from .values import Values
+from ..metrics.names import REPEAT_METRICS
 from ..pipeline.folders import checksum, plain
 from ..pipeline.pipeline import Pipeline, to_json
 from ..pipeline.sources import Parts, Unruled
@@ -90,7 +91,7 @@ def with_ladder(
         heldout=targets_table(validation.folds),
     )
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #a0acec55
+# %% ../../nbs/07_experiment/17_conclude.ipynb #52e4739d
 KNOBS = ["novelty", "rarity", "correction", "method", "diversity"]
 
 
@@ -152,10 +153,14 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         strangers = counted(len(scored.strangers.requests), "test request")
         note(f"{strangers} without a history got the trending list from every system, and are reported apart.")
     for label, values in scored.values.by_user()[chosen].items():
-        if undefined := np.count_nonzero(np.isnan(values)) * np.ndim(values):
+        if (
+            undefined := np.count_nonzero(np.isnan(values))
+            * np.ndim(values)
+            * (not label.startswith(REPEAT_METRICS[:2]))
+        ):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #0da30774
+# %% ../../nbs/07_experiment/17_conclude.ipynb #916b1bf4
 def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
     requests = scored.values.requests
     cold = requests["situation"] == "no history"
@@ -164,6 +169,7 @@ def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
         "split": design.split,
         "protocol": design.protocol.description,
         "warnings": design.warnings,
+        "set_aside": design.set_aside,
         "test_users": requests["user"].nunique(),
         "test_requests": len(requests),
         "sampled": isinstance(design.protocol, Replay) and design.protocol.sampled,
@@ -196,7 +202,11 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> Reco
     roles, options, accuracy = choices.roles, plan.options, plan.metrics[0].label
     rungs = {f"rung-{rung}": each for rung, each in enumerate(choices.rungs[1:], start=1)}
     unruled = {"unruled": replace(choices.rungs[0], source=Unruled(choices.rungs[0].source))} if plan.rules else {}
-    scored = score(design.protocol, choices.systems | rungs | unruled, parts, plan.metrics)
+    tested = choices.systems | rungs | unruled
+    used = parts.only(
+        [name for each in tested.values() for name in each.source.scorers], [each.method for each in tested.values()]
+    )
+    scored = score(design.protocol, tested, used, plan.metrics)
     rules_cost = _rules_cost(scored, roles.reference, plan) if plan.rules else None
     by_user, ladder = scored.values.by_user(), [roles.reference, *rungs]
     climbed = climb([np.asarray(by_user[name][accuracy]) for name in ladder], options.budget)

@@ -24,8 +24,21 @@ from .options import names_of
 from .plan import Plan
 from ..metrics.names import get_metrics
 
-# %% ../../nbs/07_experiment/23_config.ipynb #e6f02fd2
-TUNE_OPTIONS = ("k", "seed", "budget", "goals", "methods", "metrics", "rules")
+# %% ../../nbs/07_experiment/23_config.ipynb #172e466d
+TUNE_OPTIONS = (
+    "k",
+    "seed",
+    "budget",
+    "goals",
+    "methods",
+    "metrics",
+    "rules",
+    "repeats",
+    "min_rating",
+    "events",
+    "target",
+    "features",
+)
 
 
 def _named(part: Any) -> str:
@@ -75,10 +88,10 @@ def config_text(origin: Mapping[str, Any], info: Mapping[str, Any]) -> str:
     }
     return f"# To repeat this: noverec {command} --config config.toml\n{tomli_w.dumps(given)}"
 
-# %% ../../nbs/07_experiment/23_config.ipynb #bc427303
+# %% ../../nbs/07_experiment/23_config.ipynb #fe50db66
 PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run")
 _WORDS = ("model", "method", "dates", "scheduler", "system")
-_LISTS = ("goals", "methods", "metrics", "signals", "columns")
+_LISTS = ("goals", "methods", "metrics", "signals", "columns", "features")
 
 
 def _beside(folder: Path, name: Any, known: Collection[str] = ()) -> Any:

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #a747cbb2
-from collections.abc import Iterable
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #a8fbf305
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,9 @@ from .parts import is_folder, read_parts
 from .publish import paper_table, with_p_values
 from .statistics import Measurements, compare, errors_of, means, measure, with_jackknife
 from .values import by_user, numbered
-from ..metrics.names import DEFAULT_METRICS, get_metrics
+from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #cd6e0c19
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #351c3d67
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
@@ -62,7 +62,11 @@ def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Meas
         note(f"{name}: {counted(extra, who)} without held-out items left out of accuracy.")
     for metric in metrics:
         due, undefined = judged if "test" in metric.needs else listed, np.isnan(values[metric.label])
-        reason = "no relevant item" if metric.needs == {"test"} else "too few items that can be measured"
+        reason = (
+            "no relevant item"
+            if metric.needs == {"test"} or metric.name.endswith("NDCG")
+            else "too few items that can be measured"
+        )
         reason = "no pair of items with features" if metric.name in {"ILD", "ILS"} else reason
         if undefined.all():
             note(f"{name}: {metric.label} is undefined: the top {metric.k} of the lists have {reason}.")
@@ -80,6 +84,11 @@ def evaluate(
     metrics: str | Iterable[str | Metric] | None = None,  # By default, the usual nine, as far as the inputs allow
     reference: str | None = None,  # The system that the others are compared with; by default the first
     budget: float = 0.05,  # The share of the reference's NDCG that a system may lose and be said to keep it
+    repeats: bool = False,  # May seen items be listed, and be targets?
+    min_rating: float | None = None,  # The lowest rating that is positive
+    events: str | Mapping[str, float] | None = None,  # As for `read`
+    target: str | Sequence[str] | None = None,  # As for `read`
+    features: str | Sequence[str] | None = None,  # As for `read`
     client: Any = None,  # A Dask client, or a scheduler's address, to read a folder's parts on
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
@@ -89,14 +98,26 @@ def evaluate(
     check_share("budget", budget)
     if not (wanted := get_metrics(DEFAULT_METRICS if metrics is None else metrics, k)):
         raise InputError("`metrics` is empty. Name at least one, or leave it out.")
+    choices: dict[str, Any] = {"events": events, "target": target, "min_rating": min_rating, "repeats": repeats}
     with collect_notes() as notes:
         sources, depth = name_sources(recs, "recs"), max(metric.k for metric in wanted)
         with on_cluster(client):
             sources |= {name: read_parts(one, depth, columns, dates) for name, one in sources.items() if is_folder(one)}
-        inputs = gather(sources, train=train, test=test, items=items, columns=columns, dates=dates, depth=depth)
+        inputs = gather(
+            sources,
+            train=train,
+            test=test,
+            items=items,
+            columns=columns,
+            dates=dates,
+            depth=depth,
+            features=features,
+            **choices,
+        )
         reference = next(iter(inputs.lists)) if reference is None else reference
         check_choice("reference", reference, inputs.lists)
         if metrics is None:
+            wanted += get_metrics(REPEAT_METRICS, k) if inputs.train.meaning.repeats else []
             wanted = [metric for metric in wanted if metric.needs <= inputs.has] or wanted
         for metric in wanted:
             inputs.require(metric.needs, metric.label)

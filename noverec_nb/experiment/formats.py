@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['files_of', 'upgrade']
 
-# %% ../../nbs/07_experiment/15_formats.ipynb #51c1d403
+# %% ../../nbs/07_experiment/15_formats.ipynb #d4b42b26
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from ..core.dataset import Dataset
+from ..core.meaning import Meaning
 from .options import LOOKS_AHEAD
 from ..pipeline.pipeline import n_candidates
 from ..pipeline.served import FITTED
 
-# %% ../../nbs/07_experiment/15_formats.ipynb #26cb0dd6
+# %% ../../nbs/07_experiment/15_formats.ipynb #c3a70164
 _SIGNALS = ("itemknn", "content", "popularity", "svd", "novelty", "ease", "nextitem")
+_NO_CHOICES = {**Meaning().choices, "features": None, "keep_bots": True}
 _ROLES = {
     "chosen": "discovery",
     "reference": "accurate",
@@ -63,11 +65,21 @@ def _from_format_1(info: dict[str, Any], data: Dataset) -> dict[str, Any]:
     }
     return info | {
         "format": 2,
-        "options": options | {"split": split, "requests": None, "signals": own_signals, "model": None, "rules": None},
+        "options": options
+        | {"split": split, "requests": None, "signals": own_signals, "model": None, "rules": None}
+        | _NO_CHOICES,
+        "strength": None,
+        "named_users": [],
         "unnamed_metrics": {},
         "rules_cost": None,
         "data": info["data"]
-        | {"split": split, "warnings": warnings, "sampled": False, "test_requests": info["data"]["test_users"]},
+        | {
+            "split": split,
+            "warnings": warnings,
+            "sampled": False,
+            "set_aside": None,
+            "test_requests": info["data"]["test_users"],
+        },
         "roles": _ROLES,
         "fallback": "popularity",
         "signals": {name: _with_decay(spec) for name, spec in info["signals"].items()},

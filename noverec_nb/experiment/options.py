@@ -6,24 +6,26 @@
 __all__ = ['GOALS', 'MAX_K', 'OBJECT_OPTIONS', 'ENOUGH_USERS', 'DEFAULT_SHARE', 'LOOKS_AHEAD', 'check_present', 'Options',
            'names_of', 'Design', 'make_design']
 
-# %% ../../nbs/07_experiment/12_options.ipynb #d06ee2e6
+# %% ../../nbs/07_experiment/12_options.ipynb #298219e4
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 
 from ..core.dataset import Dataset
 from ..core.events import in_seconds
 from ..core.interfaces import Metric, Reranker, Scorer
+from ..core.meaning import Meaning
 from ..core.messages import InputError, check_choice, check_count, check_share, counted, note
 from ..data.folds import FromSplit, Protocol
 from ..data.replay import PER_WINDOW, Replay
 from ..data.splits import Split, keep_active, split_last, split_random, split_time
 from ..data.values import parse_time
+from .checks import set_aside
 from ..rerank.rules import Rules
 
-# %% ../../nbs/07_experiment/12_options.ipynb #64dcd007
+# %% ../../nbs/07_experiment/12_options.ipynb #c0a5ccaf
 GOALS = ("NoveltyPop", "ILD", "Coverage")
 MAX_K = 1000
 OBJECT_OPTIONS = ("goals", "methods", "metrics", "signals", "model")  # Each takes names, or objects
@@ -49,6 +51,12 @@ class Options:
     signals: str | Sequence[str] | Mapping[str, str | Scorer] = field(default_factory=dict)  # More scorers to blend
     model: str | Scorer | None = None  # Your own scorer, to be the reference in place of the learned blend
     rules: Rules | Mapping[str, Any] | None = None  # What every list must keep to
+    repeats: bool = False  # May seen items be listed, and be targets?
+    min_rating: float | None = None  # The lowest rating that is positive
+    events: str | Mapping[str, float] | None = None  # As for `read`
+    target: str | Sequence[str] | None = None  # As for `read`
+    features: str | Sequence[str] | None = None  # As for `read`
+    keep_bots: bool = False  # Keep a user who has a huge share of the rows?
     preset: str | None = None  # "paper"
     split: str | None = None  # "replay", "last", "time" or "random"; by default a replay, if the log allows one
     requests: int | None = None  # In a replay: the most requests in a window; by default 5,000
@@ -80,7 +88,18 @@ class Options:
             )
         for name in OBJECT_OPTIONS:
             check_present(name, getattr(self, name))
+        check_choice("keep_bots", self.keep_bots, [False, True])
+        Meaning().choosing(**self.choices)
         self._check_split()
+
+    @property
+    def choices(self) -> dict[str, Any]:
+        """The options that say what a row means."""
+        return {name: getattr(self, name) for name in Meaning().choices}
+
+    def as_in(self, data: Dataset) -> Self:
+        """The same options, with the meaning and the features that `data` has."""
+        return replace(self, **data.meaning.choices, features=data.feature_columns or None)
 
     @property
     def holds_share(self) -> bool:
@@ -112,7 +131,7 @@ def names_of(given: Any) -> list[Any]:
         return [name.strip() for name in given.split(",")]
     return list(given) if isinstance(given, Iterable) else [given]
 
-# %% ../../nbs/07_experiment/12_options.ipynb #9f342a83
+# %% ../../nbs/07_experiment/12_options.ipynb #b88e675d
 ENOUGH_USERS, DEFAULT_SHARE = 20, 0.1
 
 
@@ -124,6 +143,7 @@ class Design:
     split: str
     protocol: Protocol
     warnings: tuple[str, ...] = ()  # What a reader must hear before any figure
+    set_aside: Mapping[str, float] | None = None  # By cause, the share of the test's rows that are no targets
 
 
 def _replay(data: Dataset, options: Options) -> Replay | None:
@@ -171,15 +191,22 @@ def make_design(data: Dataset, options: Options) -> Design:
     data = data.ordered(options.seed, ties)
     if kind in (None, "replay"):
         if replay := _replay(data, options):
-            return Design(data, "replay", replay, tuple(warnings))
+            return Design(data, "replay", replay, tuple(warnings), set_aside(data, replay.starts[2]))
         kind, held = "random", DEFAULT_SHARE
+    if data.meaning.repeats and kind != "time":
+        remedy = "Use a log with times, and `split` replay or time"
+        raise InputError(
+            f"`repeats` needs a test that is later than the training, and the {kind} split has none. {remedy}."
+        )
     if not timed:
         how = " it is split at random, and" if kind == "random" else ""
         note(f"{data.name} has no timestamps, so{how} the time-based signals are left out.")
     elif kind != "time":
         warnings.insert(0, LOOKS_AHEAD[kind])
-    protocol = FromSplit(_split(data, kind, held, options, ties), options.seed, refit=options.preset != "paper")
-    return Design(data, kind, protocol, tuple(warnings))
+    split = _split(data, kind, held, options, ties)
+    protocol = FromSplit(split, options.seed, refit=options.preset != "paper")
+    since = np.asarray(split.test.timestamps).min() if kind == "time" else None
+    return Design(data, kind, protocol, tuple(warnings), set_aside(data, since))
 
 # %% ../../nbs/07_experiment/12_options.ipynb #7ce498ae
 LOOKS_AHEAD = {

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['METHOD', 'METHOD_FOR_GOAL', 'Roles', 'Plan', 'make_plan']
 
-# %% ../../nbs/07_experiment/13_plan.ipynb #cddd5312
+# %% ../../nbs/07_experiment/13_plan.ipynb #55ad0f24
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from ..core.interfaces import Metric, Reranker, Scorer
 from ..core.messages import InputError
 from .options import Options, names_of
-from ..metrics.names import DEFAULT_METRICS, get_metrics
+from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics
 from ..pipeline.sources import Parts
 from ..rerank.bayes import Bayes
 from ..rerank.names import get_reranker
@@ -51,13 +51,14 @@ class Roles:
         pairs += [(self.hybrids[2], self.hybrids[1])] if self.hybrids else []
         return [(system, reference) for system, reference in dict.fromkeys(pairs) if system != reference]
 
-# %% ../../nbs/07_experiment/13_plan.ipynb #9db48497
+# %% ../../nbs/07_experiment/13_plan.ipynb #f88844c1
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
     "Miscalibration": "calibrated",
     "SRecall": "coverage",
     "BinomialDiversity": "binomial:scale=raw",
     "EPD": "novelty:measure=pd:scale=raw",
+    "NewToUser": "novelty:measure=new:scale=raw",
 }
 
 
@@ -93,7 +94,8 @@ def make_plan(
     goals = get_metrics(options.goals, options.k)
     if not goals:
         raise InputError("`goals` is empty. Name at least one metric to raise.")
-    usual = [each for each in get_metrics([*DEFAULT_METRICS, "Gini"], options.k) if has is None or each.needs <= {*has}]
+    names = [*DEFAULT_METRICS, "Gini", *(REPEAT_METRICS if options.repeats else [])]
+    usual = [each for each in get_metrics(names, options.k) if has is None or each.needs <= {*has}]
     metrics = get_metrics([*usual, *goals, *names_of(options.metrics)], options.k)
     suited = [METHOD, *(METHOD_FOR_GOAL[goal.name] for goal in goals if goal.name in METHOD_FOR_GOAL)]
     given = suited if options.methods is None else names_of(options.methods)

@@ -29,7 +29,7 @@ from ..rerank.names import get_reranker
 from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #698ba7ce
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #50723aa2
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given, users = pd.to_numeric(pd.Series(diversity), errors="coerce"), candidates.user_ids[candidates.users]
     if given.index.has_duplicates or given.index.hasnans:
@@ -50,6 +50,7 @@ def rerank(
     diversity: float | Mapping[Hashable, float] | pd.Series | None = None,  # 0 (off) to 1, or one for each user id
     k: int = 10,
     rules: Rules | Mapping[str, Any] | None = None,  # What every list must keep to
+    features: str | Sequence[str] | None = None,  # As for `read`
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
     **options: Any,  # The method's own options, such as `aggregate="mean"`
@@ -69,7 +70,14 @@ def rerank(
         if np.ndim(diversity):  # type: ignore[arg-type]
             raise InputError("`diversity` does not say whose each value is. Pass a Series or a dict by user id.")
         reranker = get_reranker(reranker, diversity)
-    inputs = gather(name_sources(candidates, "candidates"), train=train, items=items, columns=columns, dates=dates)
+    inputs = gather(
+        name_sources(candidates, "candidates"),
+        train=train,
+        items=items,
+        columns=columns,
+        dates=dates,
+        features=features,
+    )
     name, lists = next(iter(inputs.lists)), inputs.only_lists()
     inputs.require(reranker.needs, type(reranker).__name__)
     if isinstance(diversity, Mapping | pd.Series):

@@ -5,14 +5,20 @@
 # %% auto #0
 __all__ = ['summary']
 
-# %% ../../nbs/07_experiment/22_summary.ipynb #da0fda74
+# %% ../../nbs/07_experiment/22_summary.ipynb #316698ab
 import numpy as np
 import pandas as pd
 
 from .record import Record
+from ..metrics.names import REPEAT_METRICS
 
-# %% ../../nbs/07_experiment/22_summary.ipynb #fcd76112
-_WORDS = {"NoveltyPop": "novelty", "ILD": "diversity (ILD)", "Coverage": "catalogue coverage"}
+# %% ../../nbs/07_experiment/22_summary.ipynb #6b82eacf
+_WORDS = {
+    "NoveltyPop": "novelty",
+    "ILD": "diversity (ILD)",
+    "Coverage": "catalogue coverage",
+    "NewToUser": "the share that is new to the user",
+}
 
 
 def _number(value: float, sign: str = "") -> str:
@@ -109,6 +115,30 @@ def _rules_alone(run: Record) -> str:
     return f"{said} to {_number(row['with'])}{share}; the budget comes on top of that."
 
 
+def _what_counts(run: Record, test: pd.DataFrame) -> list[str]:
+    """Which rows the accuracy is about, unless that is all of them."""
+    options, shares, sentences = run.info["options"], run.info["data"]["set_aside"] or {}, []
+    causes = {
+        "repeats": "repeat an earlier choice",
+        "not positive": "are not positive",
+        "other kinds": "are of other kinds",
+    }
+    if found := [
+        f"{shares[cause]:.0%} that {words}" for cause, words in causes.items() if shares.get(cause, 0) >= 0.005
+    ]:
+        kind = f" of the kind {' or '.join(options['target'])}" if options["target"] else ""
+        rows = "test" if run.info["data"]["split"] in ("replay", "time") else "log"
+        measured = f"It measures {'all choices' if options['repeats'] else 'first choices'}{kind}"
+        sentences.append(f"{measured}: of the {rows}'s rows it sets aside {', and '.join(found)}.")
+    if options["repeats"]:
+        again, first, new = test.loc[run.roles.chosen, [f"{name}@{options['k']}" for name in REPEAT_METRICS]]
+        sentences.append(
+            f"Repeats count: the NDCG of {run.roles.chosen} is {_number(again)} on them and {_number(first)} on first "
+            f"times, and {new:.0%} of its lists is new to their users."
+        )
+    return sentences + ["The strength of the interactions helps, and is used."] * bool(run.info["strength"])
+
+
 def summary(run: Record) -> str:
     """Any warning, the gains and their cost, the verdict, and how the reference compares with the simple lists."""
     test = run.metrics[run.metrics["split"] == "test"].set_index("system")
@@ -117,4 +147,4 @@ def summary(run: Record) -> str:
         sentences.append(_rules_alone(run))
     if run.roles.baseline != run.roles.reference:
         sentences.append(_against_simple_lists(run, test))
-    return " ".join(sentences)
+    return " ".join([*sentences, *_what_counts(run, test)])

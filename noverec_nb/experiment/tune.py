@@ -24,7 +24,7 @@ from ..pipeline.folders import for_rules
 from ..pipeline.sources import Candidates
 from ..pipeline.tuned import TunedReranker
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #7bb5fae0
+# %% ../../nbs/07_experiment/19_tune.ipynb #10fc74e6
 def _protocol(inputs: Gathered, later: Gathered | None, seed: int) -> Protocol:
     if later is None:
         if len(np.unique(people(inputs.train)[inputs.test.activity > 0])) < 2:
@@ -38,7 +38,7 @@ def _protocol(inputs: Gathered, later: Gathered | None, seed: int) -> Protocol:
 
 def tune_experiment(inputs: Gathered, later: Gathered | None, options: Options) -> Record:
     """Search on `inputs`, and climb the ladder on the `later` period or else on half of the users."""
-    candidates, k = inputs.only_lists(), options.k
+    candidates, k, options = inputs.only_lists(), options.k, options.as_in(inputs.train.population)
     inputs.require(["train", "test"], "Tuning")
     plan = make_plan(options, signals={}, more_methods={}, has=inputs.has)
     for name, needs in plan.needs().items():

@@ -124,13 +124,14 @@ class RandomPolicy(Policy):
     def update(self, shown: Lists, clicks: Array) -> None:
         """Learn nothing."""
 
-# %% ../../nbs/08_interactive/01_policies.ipynb #e1f2f92f
+# %% ../../nbs/08_interactive/01_policies.ipynb #1641556a
 def with_clicks(data: Dataset, shown: Lists, clicks: Array) -> Dataset:
     """`data` with each new click as its user's latest interaction, at the highest rating if there are ratings."""
     row, rank = np.nonzero(clicks)
     users, items = shown.users[row].astype(np.int64), shown.items[row, rank]
     new = ~np.isin(users * data.n_items + items, data.users.astype(np.int64) * data.n_items + data.items)
     n = np.count_nonzero(new)
+    earlier = Events(data.users, data.items, data.rows, data.ratings, data.timestamps)
     clicked = Events(
         users=users[new].astype(np.int32),
         items=items[new],
@@ -138,7 +139,7 @@ def with_clicks(data: Dataset, shown: Lists, clicks: Array) -> Dataset:
         ratings=None if data.ratings is None else np.full(n, data.ratings.max(initial=1)),
         timestamps=None if data.timestamps is None else np.full(n, data.timestamps.max(initial=0) + 1),
     )
-    return replace(data.with_rows(data.interactions.joined(clicked).in_order(), data.repeats), listed=data.catalogue)
+    return replace(data.with_rows(earlier.joined(clicked).in_order()), listed=data.catalogue)
 
 
 @dataclass(eq=False)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['plain', 'checksum', 'for_rules', 'write_json', 'read_json', 'write_data', 'read_data', 'digest', 'Folder']
 
-# %% ../../nbs/06_pipeline/07_folders.ipynb #dd07fa72
+# %% ../../nbs/06_pipeline/07_folders.ipynb #f1214e89
 import hashlib
 import json
 import shutil
@@ -13,7 +13,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -25,14 +25,12 @@ from scipy import sparse
 from ..core.dataset import Dataset
 from ..core.events import Events
 from ..core.ids import hash_ids
+from ..core.meaning import Meaning
 from ..core.messages import InputError, note
 from ..data.attributes import cells_of, column_of
 from ..rerank.rules import Rules
 
-# %% ../../nbs/06_pipeline/07_folders.ipynb #f9d08d23
-_ARRAYS = ("users", "items", "rows", "ratings", "timestamps", "listed")
-
-
+# %% ../../nbs/06_pipeline/07_folders.ipynb #d92ef3c5
 def plain(value: Any) -> Any:
     """`value` as it comes back from JSON, with NaN as None."""
     text = json.dumps(value, default=lambda other: other.item() if isinstance(other, np.generic) else str(other))
@@ -51,12 +49,12 @@ def checksum(data: Dataset) -> str:
 
 def _take_apart(data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
     """The data as numeric arrays, and as what JSON can hold."""
-    arrays = {name: getattr(data, name) for name in _ARRAYS if getattr(data, name) is not None}
-    arrays["rows"] = np.arange(len(data), dtype=np.int32)  # The stored order is all that matters of the source's.
-    if data.repeats is not None:
-        repeats = replace(data.repeats, rows=len(data) + np.arange(len(data.repeats)))
-        arrays |= {f"repeat_{name}": column for name, column in vars(repeats).items() if column is not None}
+    rows = replace(
+        data.every_row, rows=np.arange(len(data.every_row), dtype=np.int32)
+    )  # Their order is all that matters.
+    arrays = {name: column for name, column in {**vars(rows), "listed": data.listed}.items() if column is not None}
     words: dict[str, Any] = {"name": data.name, "notes": data.notes, "feature_names": data.feature_names}
+    words |= {"meaning": vars(data.meaning), "feature_columns": data.feature_columns, "merged": bool(data.all_rows)}
     for name, ids in [("user_ids", data.user_ids), ("item_ids", data.item_ids)]:
         words[name] = {"data": ids.tolist(), "dtype": str(ids.dtype)}
     words["titles"] = None if data.titles is None else data.titles.tolist()
@@ -83,21 +81,26 @@ def for_rules(data: Dataset, rules: Rules) -> Dataset:
 
 def _put_together(arrays: Mapping[str, Any], words: Mapping[str, Any]) -> Dataset:
     parts = tuple(arrays.get(name) for name in ["data", "indices", "indptr"])
-    repeats = {name.removeprefix("repeat_"): arrays[name] for name in arrays if name.startswith("repeat_")}
+    rows = Events(**{column.name: arrays[column.name] for column in fields(Events) if column.name in arrays})
+    meaning = words.get("meaning", {})
+    as_tuples = {name: tuple(meaning[name]) for name in ["kinds", "target"] if meaning.get(name) is not None}
     cells = {
         name: pd.Series(values, words["attribute_items"][name]) for name, values in words.get("attributes", {}).items()
     }
-    return Dataset(
+    data = Dataset(
         **{name: pd.Index(**words[name]) for name in ["user_ids", "item_ids"]},
-        **{name: arrays[name] for name in _ARRAYS if name in arrays},
+        **vars(rows),
+        listed=arrays.get("listed"),
         features=sparse.csr_array(parts, shape=tuple(words["shape"])) if "shape" in words else None,
         feature_names=tuple(words["feature_names"]),
         titles=None if words["titles"] is None else np.array(words["titles"], dtype=object),
         name=words["name"],
         notes=tuple(words["notes"]),
-        repeats=Events(**repeats) if repeats else None,
+        meaning=Meaning(**meaning | as_tuples),
+        feature_columns=tuple(words.get("feature_columns", ())),
         attributes=_long_table(cells),
     )
+    return data.of_rows(rows) if words.get("merged") else data
 
 
 def write_json(path: Path, value: Any) -> None:

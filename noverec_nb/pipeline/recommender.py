@@ -29,7 +29,7 @@ from .sources import MODEL
 from ..rerank.rules import InOrder, ItemRules, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
 
-# %% ../../nbs/06_pipeline/10_recommender.ipynb #23b5e6bb
+# %% ../../nbs/06_pipeline/10_recommender.ipynb #ddf1785e
 SAME_VISIT_SECONDS, UNKNOWN_ABSENCE_SECONDS = 60, 86_400
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
@@ -50,20 +50,37 @@ def _absences(data: Dataset) -> Array:
 
 def _of_known(data: Dataset, user_ids: pd.Index, codes: Array) -> Requests:
     """One request for each of these users. The code -1 has no history."""
-    lengths = np.append(data.activity, 0)[codes]
-    rows = data.interactions.at(runs_of(data.starts[codes], lengths))
-    return with_histories(data, user_ids, codes, replace(rows, users=np.repeat(np.arange(len(codes)), lengths)))
+    rows = data.rows_of(codes, np.where(codes < 0, 0, data.row_starts[codes + 1] - data.row_starts[codes]))
+    return with_histories(data, user_ids, codes, rows, merged=data.all_rows is None)
 
 
-def _of_history(data: Dataset, ids: list[Hashable], codes: list[int], highest: Events) -> Requests:
-    """One request, by a new user whose history is these items. Its rows are the latest, with the top rating."""
+def _kind_codes(data: Dataset, kinds: list[Any]) -> Array:
+    """The code of each kind of event. None stands for the kind of the target that has the most weight."""
+    meaning = data.meaning
+    codes = {kind.casefold(): code for code, kind in enumerate(meaning.kinds)}
+    if unknown := [kind for kind in kinds if kind is not None and str(kind).casefold() not in codes]:
+        raise InputError(
+            f"{data.name} has no event of the kind {unknown[0]!r}. Its kinds are: {', '.join(codes) or 'none'}."
+        )
+    usual = np.argmax(meaning.kind_weights * meaning.target_kinds) if codes else 0
+    return np.array([usual if kind is None else codes[str(kind).casefold()] for kind in kinds], np.int32)
+
+
+def _of_history(data: Dataset, history: list[Any], item_codes: Lookup, typical: Events) -> Requests:
+    """One request by a new user, whose history is item ids or pairs of an id and a kind. Each row is like `typical`."""
+    ids, kinds = (
+        zip(*(each if isinstance(each, tuple) else (each, None) for each in history), strict=True)
+        if history
+        else ((), ())
+    )
+    codes = np.array(item_codes(ids), np.int32)
     if unknown := [item for item, code in zip(ids, codes, strict=True) if code < 0]:
         if len(unknown) == len(ids):
             raise InputError(f"No item of the history, such as {unknown[0]!r}, is in {data.name}. Pass item ids.")
         note(f"Left out {counted(len(unknown), 'unknown item')} of the history, such as {unknown[0]!r}.")
-    items = np.array([code for code in dict.fromkeys(codes) if code >= 0], np.int32)
-    rows = replace(highest.at(np.zeros(len(items), int)), items=items, rows=np.arange(len(items)))
-    return with_histories(data, _NEW, np.array([-1]), rows)
+    kind_codes = _kind_codes(data, list(kinds)) if data.kinds is not None or any(kinds) else None
+    rows = replace(typical.at(np.zeros(len(codes), int)), items=codes, rows=np.arange(len(codes)), kinds=kind_codes)
+    return with_histories(data, _NEW, np.array([-1]), rows.at(codes >= 0) if unknown else rows)
 
 
 def _likeness(data: Dataset, item: int) -> Array:
@@ -166,7 +183,7 @@ class Recommender(Served):
         self,
         users: Hashable | Iterable[Hashable] | None = None,  # User ids; by default all
         *,
-        history: Iterable[Hashable] | None = None,  # Instead: a new user's item ids, oldest first
+        history: Iterable[Hashable] | None = None,  # Instead: a new user's item ids or (id, kind), oldest first
         visit: str | None = None,  # "new" or "same"; by default new for `users`, and the same for a `history`
         k: int | None = None,  # By default the run's
         exclude: Any = None,  # Items to leave out this time: ids, a table or a file
@@ -183,10 +200,8 @@ class Recommender(Served):
         if history is None:
             asked = self._in_visit(self._of_users(users), visit or "new")
         else:
-            ids = _several(history)
-            asked = self._in_visit(
-                _of_history(self.data, ids, self._history_codes(ids), self._highest), visit or "same"
-            )
+            asked = _of_history(self.data, _several(history), self._history_codes, self._highest)
+            asked = self._in_visit(asked, visit or "same")
         pipeline, everyone = self.pipeline.with_length(k), np.arange(asked.n_users)
         if (rules := self.rules_without(self.item_codes(item_ids_in(exclude)))) is not pipeline.parts.item_rules:
             pipeline = replace(pipeline, parts=replace(pipeline.parts, item_rules=rules))

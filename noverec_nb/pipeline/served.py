@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVED_MODEL', 'FITTED', 'restore', 'by_name', 'Served']
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #05b44f9f
+# %% ../../nbs/06_pipeline/09_served.ipynb #30bf2c73
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,14 +24,14 @@ from ..core.messages import InputError, note
 from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.known import load
-from ..data.read import read
+from ..data.read import interpreted, read
 from .fitted import Fitted, read_fitted, write_fitted
 from .folders import Folder, digest, for_rules, read_data, write_data
 from .pipeline import Pipeline, from_json, to_json
 from .sources import Parts
 from ..rerank.rules import ItemRules, Rules
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #5c5ea2ea
+# %% ../../nbs/06_pipeline/09_served.ipynb #42c580f4
 SAVED_MODEL, FITTED = Folder("model", "model.json", format=1, maker="`save`"), "noverec-fitted.npz"
 
 
@@ -126,10 +126,12 @@ class Served:
         dates: str | None = None,  # As for `read`
     ) -> Self:
         """The same settings, with the signals, the re-ranker and the rules fitted on other data."""
-        newer = load(self.data if data is None else data, items, columns=columns, dates=dates)
+        features, source = self.data.feature_columns, self.data if data is None else data
+        own_items = items is not None or self.data.listed is None
+        newer = load(source, items, features=features if own_items else None, columns=columns, dates=dates)
         if newer.listed is None and self.data.listed is not None:
-            newer = read(newer, self.data)
-        return self.of(self.unfitted, newer, self.seed)
+            newer = replace(read(newer, self.data), feature_columns=features)
+        return self.of(self.unfitted, interpreted(newer, features, **self.data.meaning.choices), self.seed)
 
     @cached_property
     def item_codes(self) -> Lookup:

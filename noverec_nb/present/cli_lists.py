@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Train', 'Items', 'Out', 'Recs', 'evaluate', 'rerank', 'blend']
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #91135bf2
+# %% ../../nbs/09_present/11_cli_lists.ipynb #ae96be50
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,21 @@ from typing import Annotated, Any
 import typer
 
 from ..core.messages import InputError, check_choice
-from .cli_settings import Config, Exclude, Scheduler, excluded, settings_of
+from noverec_nb.present.cli_settings import (
+    Config,
+    Events,
+    Exclude,
+    Features,
+    MinRating,
+    Repeats,
+    Scheduler,
+    Target,
+    excluded,
+    settings_of,
+)
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #2231e48a
+# %% ../../nbs/09_present/11_cli_lists.ipynb #c7b5602d
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -36,6 +47,11 @@ def evaluate(
         str | None, typer.Option(metavar="NAME,...", help="As in NDCG,EPC:discount=log. By default the usual nine.")
     ] = None,
     budget: Annotated[float, typer.Option(help="The share of the first file's NDCG that another may lose.")] = 0.05,
+    repeats: Repeats = False,
+    min_rating: MinRating = None,
+    events: Events = None,
+    target: Target = None,
+    features: Features = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the means as JSON.")] = False,
     table: Annotated[
         str | None, typer.Option(metavar="markdown|latex", help="Print a table for a paper, with significance marked.")
@@ -60,7 +76,8 @@ def evaluate(
             if as_json:
                 raise InputError("--table and --json both print the means. Choose one.")
         options: dict[str, Any] = {"k": k, "metrics": metrics, "budget": budget, "columns": columns, "dates": dates}
-        scores = evaluate(recs, test, train, items, client=scheduler, **options)
+        options |= {"repeats": repeats, "min_rating": min_rating, "events": events, "target": target}
+        scores = evaluate(recs, test, train, items, features=features, client=scheduler, **options)
         for path, detail in [(per_user, scores.per_user), (comparisons, scores.comparisons)]:
             if path:
                 write_table(detail, path)
@@ -97,7 +114,7 @@ def _rerank_by_run(settings: dict[str, Any]) -> None:
     from noverec_nb.pipeline.tuned import TunedReranker
     from noverec_nb.present.files import check_output, write_table
 
-    if given := [name for name in ["method", "diversity", "k", "rules"] if settings[name] is not None]:
+    if given := [name for name in ["method", "diversity", "k", "rules", "features"] if settings[name] is not None]:
         raise InputError(f"With --run, `{given[0]}` is the one that was tuned. Drop it, or tune again.")
     candidates, out, items, train = (settings[name] for name in ["candidates", "out", "items", "train"])
     as_parts = is_folder(candidates) and out is not None and (Path(out).is_dir() or not is_table_name(str(out)))
@@ -143,6 +160,7 @@ def rerank(
     ] = None,
     diversity: Annotated[float | None, typer.Option(help="From 0 (keep the order) to 1.  [default: 0.3]")] = None,
     k: Annotated[int | None, typer.Option("--k", "-k", help="The length of the new lists.  [default: 10]")] = None,
+    features: Features = None,
     exclude: Exclude = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write .csv, .parquet or .xlsx; with --run and parts, a folder.")

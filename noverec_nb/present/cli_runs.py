@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['K', 'Seed', 'Budget', 'Goals', 'Methods', 'Metrics', 'run', 'recommend', 'tune']
 
-# %% ../../nbs/09_present/12_cli_runs.ipynb #d52fa8a9
+# %% ../../nbs/09_present/12_cli_runs.ipynb #20431c4d
 import json
 import shutil
 import sys
@@ -17,10 +17,21 @@ import typer
 
 from ..core.messages import InputError
 from .cli_lists import Items, Out
-from .cli_settings import Config, Exclude, Scheduler, excluded, settings_of
+from noverec_nb.present.cli_settings import (
+    Config,
+    Events,
+    Exclude,
+    Features,
+    MinRating,
+    Repeats,
+    Scheduler,
+    Target,
+    excluded,
+    settings_of,
+)
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/12_cli_runs.ipynb #af3e17a0
+# %% ../../nbs/09_present/12_cli_runs.ipynb #418175d0
 K = Annotated[int, typer.Option("--k", "-k", help="The length of a list.")]
 Seed = Annotated[int, typer.Option(help="Settles ties and random draws.")]
 Budget = Annotated[float, typer.Option(help="The share of NDCG that may be given up.")]
@@ -67,6 +78,12 @@ def run(
         str | None, typer.Option(metavar="NAME", help="One scorer to be the reference alone, as in ials:factors=64.")
     ] = None,
     metrics: Metrics = None,
+    repeats: Repeats = False,
+    min_rating: MinRating = None,
+    events: Events = None,
+    target: Target = None,
+    features: Features = None,
+    keep_bots: Annotated[bool, typer.Option("--keep-bots", help="Keep a user with a huge share of the rows.")] = False,
     preset: Annotated[str | None, typer.Option(metavar="paper", help="Use the protocol of Rizal et al.")] = None,
     split: Annotated[
         str | None,
@@ -173,6 +190,11 @@ def tune(
     goals: Goals = None,
     methods: Methods = None,
     metrics: Metrics = None,
+    repeats: Repeats = False,
+    min_rating: MinRating = None,
+    events: Events = None,
+    target: Target = None,
+    features: Features = None,
     seed: Seed = 0,
     as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the tuned lists of all users.")] = None,

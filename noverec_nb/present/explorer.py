@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/09_present/04_explorer.ipynb #712810f9
+# %% ../../nbs/09_present/04_explorer.ipynb #dba74469
 from dataclasses import replace
 from html import escape
 from typing import Any
@@ -14,11 +14,9 @@ import numpy as np
 import pandas as pd
 
 from ..core.messages import InputError, collect_notes
-from ..data.folds import FromSplit, Periods, Protocol
+from ..data.folds import Periods, Protocol
 from ..data.gather import gather
-from ..data.replay import PER_WINDOW, Replay
-from ..data.splits import TEST, TRAIN, VALIDATION, split_by_role
-from ..data.values import parse_time
+from ..experiment.options import Options, make_design
 from ..experiment.record import Record
 from ..experiment.statistics import means
 from ..experiment.validation import validations
@@ -29,7 +27,7 @@ from ..pipeline.sources import stack_pools
 from .theme import COLOURS
 from ..rerank.shared import item_names
 
-# %% ../../nbs/09_present/04_explorer.ipynb #eb7b2b83
+# %% ../../nbs/09_present/04_explorer.ipynb #6fdb10df
 def _plane(trials: pd.DataFrame, frontier: pd.DataFrame, point: dict[str, float], x: str, y: str, floor: float) -> str:
     """The trials in grey, the frontier, the budget and the current point, as SVG."""
 
@@ -60,12 +58,9 @@ def _protocol(run: Record) -> Protocol:
         with collect_notes(quiet=True):  # The tuning has said all that there is to say of these tables.
             searched = gather({"candidates": run.candidates}, train=data, test=held_out)
         return Periods(searched, searched, options["seed"])
-    if run.info["data"]["split"] == "replay":
-        cut = None if options["cut"] is None else parse_time(options["cut"], data)
-        return Replay(data, cut, options["requests"] or PER_WINDOW, options["seed"])
-    splits = data.to_frame()[["user_id", "item_id"]].merge(run.heldout, how="left")["split"]
-    roles = np.select([splits == "validation", splits == "test"], [VALIDATION, TEST], TRAIN)
-    return FromSplit(split_by_role(data, roles, ""), options["seed"])
+    dividing = {name: options[name] for name in ["seed", "preset", "split", "requests", "cut", "held", "ties"]}
+    with collect_notes(quiet=True):
+        return make_design(data, Options(**dividing)).protocol
 
 
 class Explorer:

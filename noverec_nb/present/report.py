@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['headline', 'render']
 
-# %% ../../nbs/09_present/03_report.ipynb #d015f4e9
+# %% ../../nbs/09_present/03_report.ipynb #f9377a3f
 from base64 import b64encode
 from collections.abc import Mapping
 from typing import Any
@@ -16,9 +16,10 @@ from markupsafe import Markup
 
 from ..experiment.record import Record
 from ..experiment.summary import summary
+from ..metrics.names import REPEAT_METRICS
 from .figures import BEYOND, FIGURES, RANK_AWARE, groups_by
 
-# %% ../../nbs/09_present/03_report.ipynb #a6c541d0
+# %% ../../nbs/09_present/03_report.ipynb #8abdd5a8
 def _key_labels(run: Record) -> list[str]:
     """Accuracy, and the goals."""
     options = run.info["options"]
@@ -27,7 +28,8 @@ def _key_labels(run: Record) -> list[str]:
 
 def headline(run: Record, split: str = "test") -> pd.DataFrame:
     """Each system's main metrics and the goals on one split, the most important system first."""
-    others = [f"{name}@{run.info['options']['k']}" for name in [*BEYOND, *RANK_AWARE]]
+    more = REPEAT_METRICS if run.info["options"]["repeats"] else RANK_AWARE
+    others = [f"{name}@{run.info['options']['k']}" for name in [*BEYOND, *more]]
     labels = [label for label in dict.fromkeys([*_key_labels(run), *others]) if label in run.metrics]
     table = run.metrics[run.metrics["split"] == split].set_index("system")
     return table.loc[run.roles.everyone, labels].reset_index()
@@ -94,7 +96,7 @@ def _tables(run: Record) -> dict[str, pd.DataFrame]:
         "all": run.metrics,
     }
 
-# %% ../../nbs/09_present/03_report.ipynb #faf609c3
+# %% ../../nbs/09_present/03_report.ipynb #7239a6f6
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1a1a1a; background: #fff; max-width: 58rem; margin: auto;
 padding: 1rem; }
@@ -136,7 +138,9 @@ _PAGE = """{% macro table(name) %}<div class="scroll"><table id="{{ name }}">
 {{ table("main") }}
 <p><small>Means on test; higher is better unless a figure says otherwise. NDCG, MRR, precision and recall measure
 accuracy. NoveltyPop is how little known the listed items are, ILD how unlike each other, and Coverage the share of the
-catalogue in any list. <b>{{ roles.chosen }}</b> is the setting to use, and <b>{{ roles.reference }}</b> is the
+catalogue in any list. {% if options.repeats %}RepeatNDCG is about items that the user has had before, FirstNDCG about
+the others, and NewToUser is the share of a list that they have not had.
+{% endif %}<b>{{ roles.chosen }}</b> is the setting to use, and <b>{{ roles.reference }}</b> is the
 reference, of whose NDCG it may lose {{ "%g" % (100 * options.budget) }}%.
 {% if roles.simple %}The other rows are simple lists. The baseline is <b>{{ roles.baseline }}</b>
 {%- if roles.simple | length > 1 %}, the most accurate of them on validation{% endif %}.{% endif %}</small></p>
@@ -203,6 +207,14 @@ def _cell(value: Any) -> str:
     return "–" if pd.isna(value) else f"{value:.4f}" if isinstance(value, float) else str(value)
 
 
+def _without_users(run: Record) -> list[str]:
+    """The notes, without the ids of the users whom they name."""
+    notes = list(run.info["notes"])
+    for user in run.info["named_users"]:
+        notes = [text.replace(f"The user {str(user)!r}", "One user") for text in notes]
+    return notes
+
+
 def render(
     run: Record,
     wide: Mapping[str, bytes],  # The run's figures as PNG, by name
@@ -218,6 +230,7 @@ def render(
         captions={name: kind.caption for name, kind in FIGURES.items()},
         highlighted=[run.roles.chosen, ladder and f"rung-{ladder['chosen']}"],
         summary=summary(run),
+        notes=_without_users(run),
         wide=wide,
         narrow=narrow,
         style=Markup(_STYLE),

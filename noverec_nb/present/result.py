@@ -39,7 +39,7 @@ from .files import note_formulas
 from .report import headline, render
 from ..rerank.rules import Rules
 
-# %% ../../nbs/09_present/05_result.ipynb #a21534e1
+# %% ../../nbs/09_present/05_result.ipynb #5d766be5
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -154,7 +154,7 @@ def run(
         check_choice("option", name, [field.name for field in fields(Options)])
     settings = Options(**options)
     with on_cluster(client):
-        record = run_experiment(load(data, items, columns=columns, dates=dates), settings)
+        record = run_experiment(load(data, items, features=settings.features, columns=columns, dates=dates), settings)
     return Result(**vars(record))
 
 
@@ -175,12 +175,18 @@ def tune(
     | None = None,  # The re-rankers to try; by default those that suit the goals
     metrics: str | Sequence[str | Metric] = (),  # More metrics to report
     seed: int = 0,
+    repeats: bool = False,  # May seen items be listed, and be targets?
+    min_rating: float | None = None,  # The lowest rating that is positive
+    events: str | Mapping[str, float] | None = None,  # As for `read`
+    target: str | Sequence[str] | None = None,  # As for `read`
+    features: str | Sequence[str] | None = None,  # As for `read`
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
 ) -> Result:
     """Find the most discovery that another model's candidates give within an accuracy budget."""
     options = Options(k=k, seed=seed, budget=budget, goals=goals, methods=methods, metrics=metrics, rules=rules)
+    choices = {"events": events, "target": target, "min_rating": min_rating, "repeats": repeats}
     if (test is None) != (test_candidates is None):
         raise InputError("A later period needs both `test` and `test_candidates`. Pass both, or neither.")
     periods = [Period(name_sources(candidates, "candidates"), validation, "validation")]
@@ -190,9 +196,11 @@ def tune(
             Period({name + " (test)" * (name in periods[0].lists): one for name, one in offered.items()}, test)
         )
     with collect_notes() as notes, on_cluster(client):
-        inputs, *later = gather_periods(periods, train, items, columns, dates)
+        inputs, *later = gather_periods(periods, train, items, columns, dates, None, features, **choices)
         record = tune_experiment(inputs, later[0] if later else None, options)
     files = {"candidates": candidates, "validation": validation, "train": train, "items": items}
     files |= {"test": test, "test_candidates": test_candidates}
     origin = {name: origin_of(source) for name, source in files.items()} | {"columns": columns, "dates": dates}
-    return Result(**vars(signed(record, record.data, notes, origin, fallback="popularity")))
+    return Result(
+        **vars(signed(record, record.data, notes, origin, fallback="popularity", strength=None, named_users=[]))
+    )

@@ -76,13 +76,14 @@ def command() -> Iterator[None]:
     finally:
         logger.removeHandler(notes)
 
-# %% ../../nbs/09_present/10_terminal.ipynb #44579763
+# %% ../../nbs/09_present/10_terminal.ipynb #d952ad3b
 Columns = Annotated[
     str | None,
     typer.Option(
         metavar="ROLE=NAME,...",
         help="Columns with unusual names, as in user=Kunde,item=Artikel. Without a header, give numbers from 1. "
-        "The roles are user, item, rating, timestamp, score, rank, system, title and genres; rating= ignores ratings.",
+        "The roles are user, item, rating, timestamp, event, quantity, label, score, rank, system, title and genres; "
+        "rating= ignores ratings.",
     ),
 ]
 Dates = Annotated[

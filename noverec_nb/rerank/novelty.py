@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pointwise', 'Novelty']
 
-# %% ../../nbs/05_rerank/04_novelty.ipynb #bf7a10fb
+# %% ../../nbs/05_rerank/04_novelty.ipynb #0724b11e
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..metrics.diversity import list_distance, profile_distance
 from ..metrics.novelty import free_discovery, inverse_popularity, popularity_complement
+from ..metrics.repeats import had_before
 from .greedy import Greedy, Trace, standardise
 from .shared import need_space, phrase
 
@@ -55,7 +56,7 @@ class Pointwise(Greedy):
         for place in range(len(items)):
             out[place] = work[0, place]
 
-# %% ../../nbs/05_rerank/04_novelty.ipynb #b02c6314
+# %% ../../nbs/05_rerank/04_novelty.ipynb #9c8e4950
 _BY_POPULARITY = {"pc": popularity_complement, "fd": free_discovery, "ip": inverse_popularity}
 
 
@@ -68,7 +69,7 @@ class Novelty(Pointwise):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_choice("measure", self.measure, [*_BY_POPULARITY, "pd", "mono"])
+        check_choice("measure", self.measure, [*_BY_POPULARITY, "pd", "mono", "new"])
 
     @property
     def needs(self) -> frozenset[str]:
@@ -77,6 +78,8 @@ class Novelty(Pointwise):
 
     def values(self, candidates: Lists, train: Dataset) -> Array:
         """Each candidate's novelty."""
+        if self.measure == "new":
+            return np.asarray(1.0 - had_before(candidates, train))
         if self.measure == "mono":
             space = need_space(train, self.distance, "`measure=mono`")
             ones = np.ones((1, candidates.items.shape[1]))
@@ -93,5 +96,7 @@ class Novelty(Pointwise):
                 train.popularity[lists.items],
                 f" of {np.count_nonzero(train.population.activity)} users",
             )
+        if self.measure == "new":
+            return np.where(trace.cause > 0, "it is new to the user", "")
         others = "the user's history" if self.measure == "pd" else "the other candidates"
         return np.where(trace.cause > 0, phrase(f"its mean distance to {others} is ", trace.cause.round(2)), "")

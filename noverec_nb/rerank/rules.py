@@ -94,7 +94,7 @@ class Rules:
             excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)
 
-# %% ../../nbs/05_rerank/11_rules.ipynb #7bd84925
+# %% ../../nbs/05_rerank/11_rules.ipynb #c5e2e4b9
 def _pins(rules: Rules, data: Dataset, members: sparse.csr_array, most: Array) -> Array:
     """Per item: its pinned rank, or 0."""
     pins, counts = np.zeros(data.n_items, np.int32), np.zeros(len(most))
@@ -191,7 +191,7 @@ class ItemRules:
 
     def admit(self, candidates: Lists, asked: Dataset) -> Lists:
         """The candidates as a re-ranker gets them: without the excluded items, and with the pinned ones."""
-        return self.with_more(candidates, _unseen(self.pinned, asked.starts, asked.items, candidates.users))
+        return self.with_more(candidates, _unseen(self.pinned, asked.seen.starts, asked.seen.items, candidates.users))
 
     def unmet(self, lists: Lists, k: int) -> dict[str, int]:
         """How many of these lists lack a flagged item, and how many a pinned one."""

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/21_names.ipynb #39e6c40c
+# %% ../../nbs/03_scorers/21_names.ipynb #6285e77c
 from collections.abc import Callable
 from typing import cast
 
 from ..core.interfaces import Scorer
 from ..core.names import build
+from .again import BuyAgain
 from .bayes import Bayes
 from .bpr import BPR
 from .content import Content
@@ -27,11 +28,12 @@ from .novelty import UserNovelty
 from .predictors import RandomRating, RatingPopularity
 from .rating_neighbours import RatingContentKNN, RatingItemKNN, RatingUserKNN
 from .recommend import Popularity
+from .strength import StrengthKNN
 from .svd import SVD
 from .trending import EarlierTrend, NewItems, SinceLastVisit, Trending
 from .walks import RP3beta
 
-# %% ../../nbs/03_scorers/21_names.ipynb #7af7fa1e
+# %% ../../nbs/03_scorers/21_names.ipynb #b07ec8a1
 def _bayes(scorer: str = "itemknn", diversity: float = 0.3) -> Bayes:
     return Bayes(get_scorer(scorer.replace("/", ":")), diversity)
 
@@ -47,6 +49,8 @@ SCORERS: dict[str, Callable[..., Scorer]] = {
     "since-last-visit": SinceLastVisit,
     "new-items": NewItems,
     "covisits": CoVisits,
+    "buy-again": BuyAgain,
+    "strength-knn": StrengthKNN,
     "recent": _recent,
     "itemknn": ItemKNN,
     "content": Content,

@@ -80,7 +80,7 @@ def _top_votes(left: tuple[Array, ...], right: tuple[Array, ...], blank: Array, 
             total[seen[entry]] = -np.inf
         select_top(total, columns[row], best[row])
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #e5f72a82
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #4823b92b
 class ItemKNN(LinearScorer):
     """Sum of the cosine similarities to the items of the user's history."""
 
@@ -92,10 +92,14 @@ class ItemKNN(LinearScorer):
         self.neighbours = neighbours
         self.inverted = inverted
 
+    def unit_columns(self, data: Dataset) -> sparse.csr_array:
+        """Users by items, with each item's column scaled to length 1."""
+        scale, matrix = (1 / np.sqrt(np.maximum(data.popularity, 1))).astype(np.float32), data.matrix
+        return sparse.csr_array((scale[matrix.indices], matrix.indices, matrix.indptr), matrix.shape)
+
     def fit(self, data: Dataset) -> Self:
         """Find the similarities, or what is needed to compute them."""
-        scale, matrix = (1 / np.sqrt(np.maximum(data.popularity, 1))).astype(np.float32), data.matrix
-        users = sparse.csr_array((scale[matrix.indices], matrix.indices, matrix.indptr), matrix.shape)
+        users = self.unit_columns(data)
         items = users.T.tocsr()  # Each row has length 1.
         self.factors_, self.similarity_ = None, None
         if self.inverted:

@@ -36,7 +36,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #62a94e78
+# %% ../../nbs/03_scorers/01_recommend.ipynb #9e6e5ffb
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -48,7 +48,8 @@ def allowed_items(histories: Histories, catalogue: Array) -> Array:
     allowed = catalogue[None].repeat(len(histories.users), axis=0)
     if histories.debuts is not None and histories.asked_at is not None:
         allowed &= histories.debuts < histories.asked_at[:, None]
-    allowed[np.repeat(np.arange(len(allowed)), histories.lengths), histories.items] = False
+    seen = histories.seen
+    allowed[np.repeat(np.arange(len(allowed)), seen.lengths), seen.items] = False
     return allowed
 
 
@@ -105,7 +106,7 @@ def recommend_block(scorer: Scorer, data: Dataset, users: Array, k: int) -> List
     """The top `k` for one block of users. One without a history gets the most popular items of `data`."""
     histories = data.histories(users)
     cold, shortcut = histories.lengths == 0, getattr(scorer, "top_unseen", None)  # See `ItemKNN`.
-    if shortcut and not cold.any() and (top := shortcut(histories, data.catalogue, k)):
+    if shortcut and data.seen is data and not cold.any() and (top := shortcut(histories, data.catalogue, k)):
         return Lists(users, top[0], top[1], data.user_ids, data.item_ids)
     allowed = allowed_items(histories, data.catalogue)
     scores = allowed_scores(scorer, histories, allowed)

@@ -16,7 +16,7 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array, kernel
 from ..core.messages import InputError
 
-# %% ../../nbs/03_scorers/19_trending.ipynb #9e34dfd5
+# %% ../../nbs/03_scorers/19_trending.ipynb #a2efe469
 class Timeline(NamedTuple):
     """A log's interactions, lined up by item and then by time."""
 
@@ -26,14 +26,16 @@ class Timeline(NamedTuple):
     clocks: Array  # Per entry: how many rows of the log are strictly earlier
 
     @classmethod
-    def of(cls, data: Dataset, what: str) -> "Timeline":
-        """Line up `data`. `what` says who needs its timestamps."""
+    def of(cls, data: Dataset, what: str, targets: bool = False) -> "Timeline":
+        """Line up the interactions of `data`, or else its `targets`. `what` says who needs its timestamps."""
         if data.timestamps is None:
             raise InputError(f"{what} needs timestamps, and {data.name} has none. Add them, or use another scorer.")
-        times, by_time = np.sort(np.asarray(data.every_row.timestamps)), np.argsort(data.timestamps, kind="stable")
-        by_item = np.argsort(data.items[by_time], kind="stable")
-        clocks = np.searchsorted(times, data.timestamps[by_time])[by_item]
-        starts = np.concatenate([[0], np.cumsum(np.bincount(data.items, minlength=data.n_items))])
+        rows = data.every_row.at(data.is_target) if targets else data.interactions
+        own_times = np.asarray(rows.timestamps)
+        times, by_time = np.sort(np.asarray(data.every_row.timestamps)), np.argsort(own_times, kind="stable")
+        by_item = np.argsort(rows.items[by_time], kind="stable")
+        clocks = np.searchsorted(times, own_times[by_time])[by_item]
+        starts = np.concatenate([[0], np.cumsum(np.bincount(rows.items, minlength=data.n_items))])
         return cls(times, starts, by_time[by_item].astype(np.int32), clocks.astype(np.int32))
 
     def now(self, histories: Histories) -> Array:
@@ -93,14 +95,16 @@ class Trending(Scorer):
     def __init__(
         self,
         half_life: float | None = 0.005,  # As a share of the log's rows; None lets nothing fade
+        targets: bool = False,  # Count the rows that are targets, such as all purchases, and not each user's first row
     ) -> None:
         self.half_life = half_life
+        self.targets = targets
 
     def fit(self, data: Dataset) -> Self:
         """Line up each item's interactions in time."""
         if self.half_life is not None:
             check_half_life(self.half_life)
-        line = self.timeline_ = Timeline.of(data, "A trend")
+        line = self.timeline_ = Timeline.of(data, "A trend", self.targets)
         rate = 0.0 if self.half_life is None else 1 / (self.half_life * max(len(line.times), 1))
         self.totals_ = _running_totals(line.starts, line.clocks, rate)
         # A live request asks for one of two moments: the end of the log, or the time of its last row.
