@@ -96,7 +96,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/01_core/06_dataset.ipynb #05f22269
+# %% ../../nbs/01_core/06_dataset.ipynb #fe6dcdc6
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -233,11 +233,13 @@ class Dataset:
 
     @cached_property
     def strengths(self) -> Array:
-        """Per interaction: the amounts of its rows, added up; times its rating, unless the ratings are counts."""
+        """Per interaction: the amounts of its rows, added up; or with star ratings their mean times the rating."""
         rows = self.every_row.at(self.meaning.positive(self.all_rows)) if self.all_rows else self.interactions
-        totals = self.meaning.amounts(rows)
-        totals = np.bincount(number_pairs(rows)[0], totals, len(self)) if self.all_rows else totals
-        return np.asarray((totals if self.ratings is None or self.meaning.counts else totals * self.ratings).clip(0))
+        amounts, stars = self.meaning.amounts(rows), None if self.meaning.counts else self.ratings
+        if self.all_rows:
+            pairs, _ = number_pairs(rows)
+            amounts = np.bincount(pairs, amounts, len(self)) / (1 if stars is None else np.bincount(pairs))
+        return np.asarray((amounts if stars is None else amounts * stars).clip(0))
 
     @cached_property
     def activity(self) -> Array:

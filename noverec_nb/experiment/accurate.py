@@ -5,27 +5,28 @@
 # %% auto #0
 __all__ = ['clearly_best', 'most_accurate']
 
-# %% ../../nbs/07_experiment/08_accurate.ipynb #5b45d08f
+# %% ../../nbs/07_experiment/08_accurate.ipynb #b9666400
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..core.kernels import Array
 from .statistics import means
-from .validation import Outcome, Validation
+from .validation import Outcome, Trials, Validation
 from ..pipeline.chances import Chances, fit_chances
 from ..pipeline.combiners import Blend
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.sources import Pool, Source, stack_pools
 
-# %% ../../nbs/07_experiment/08_accurate.ipynb #1a346be2
-def clearly_best(accuracies: Sequence[Array]) -> int:
-    """The best of several systems' per-user accuracies, if it beats the first by a standard error; otherwise 0."""
+# %% ../../nbs/07_experiment/08_accurate.ipynb #95d53806
+def clearly_best(accuracies: Sequence[Array], errors: float = 1) -> int:
+    """The best of several systems' per-user accuracies, if it beats the first by `errors` standard errors; else 0."""
     best = int(np.argmax([values.mean() for values in accuracies]))
     gains = accuracies[best] - accuracies[0]
-    return best if gains.mean() > gains.std() / np.sqrt(len(gains)) else 0
+    return best if gains.mean() > errors * gains.std() / np.sqrt(len(gains)) else 0
 
 
 def _held_out(validation: Validation, pipeline: Pipeline, pool: Pool, hits: Array) -> tuple[Outcome, Chances | None]:
@@ -40,6 +41,27 @@ def _held_out(validation: Validation, pipeline: Pipeline, pool: Pool, hits: Arra
     return outcome, model
 
 
+class _Pick(NamedTuple):
+    """The signals to learn from, among some."""
+
+    signals: tuple[str, ...]  # All of them, or one
+    accuracies: Array  # Of each user
+    start: Chances | None  # A fit to start from
+    honest: Outcome  # Of the chances over all of them
+
+
+def _pick(validation: Validation, alone: Trials, pool: Pool, hits: Array) -> _Pick:
+    honest, start = _held_out(validation, alone.pipelines[0], pool, hits)
+    by_signal = {
+        next(iter(each.combiner.weights)): own for each, own in zip(alone.pipelines, alone.accuracies, strict=True)
+    }
+    accuracies = [np.asarray(honest.by_user[validation.accuracy]), *(by_signal[name] for name in pool.signals)]
+    best = clearly_best(accuracies)
+    return _Pick(
+        pool.signals[best - 1 : best] if best else pool.signals, accuracies[best], None if best else start, honest
+    )
+
+
 def most_accurate(
     validation: Validation,
     source: Source,
@@ -52,26 +74,16 @@ def most_accurate(
         return Pipeline(source, fit_chances(pool, hits, validation.users), k=k), []
     each_alone = [Pipeline(source, Blend({name: 1.0}), k=k) for name in pool.signals]
     alone = validation.run("signal", each_alone, "Trying each signal")
-    tables, start, signals = [alone.table], None, pool.signals
     if validation.users.max() == 0:  # One user cannot be dealt into halves.
-        best = 1 + alone.pipelines.index(alone.most_accurate())
-    else:
-        pools = {"chances": pool}
-        if optional in signals:
-            pools = {
-                "chances": pool.only([name for name in signals if name != optional]),
-                f"chances with {optional}": pool,
-            }
-        outcomes, starts = zip(
-            *(_held_out(validation, each_alone[0], each, hits) for each in pools.values()), strict=True
-        )
-        accuracies = [np.asarray(outcome.by_user[validation.accuracy]) for outcome in outcomes]
-        tables.append(
-            pd.DataFrame([{"stage": stage, **means(each.by_user)} for stage, each in zip(pools, outcomes, strict=True)])
-        )
-        better = clearly_best(accuracies)
-        best = clearly_best([accuracies[better], *alone.accuracies])
-        pool, start = (pool, None) if best else (list(pools.values())[better], starts[better])
-    if best:
-        pool = pool.only([signals[best - 1]])
-    return Pipeline(source, fit_chances(pool, hits, validation.users, start), k=k), tables
+        best = pool.only(list(alone.most_accurate().combiner.weights))
+        return Pipeline(source, fit_chances(best, hits, validation.users), k=k), [alone.table]
+
+    picks = {"chances": _pick(validation, alone, pool.only([name for name in pool.signals if name != optional]), hits)}
+    if optional in pool.signals:
+        picks[f"chances with {optional}"] = _pick(validation, alone, pool, hits)
+    taken = list(picks.values())[clearly_best([each.accuracies for each in picks.values()], errors=2)]
+    table = pd.DataFrame([{"stage": stage, **means(each.honest.by_user)} for stage, each in picks.items()])
+    return Pipeline(source, fit_chances(pool.only(taken.signals), hits, validation.users, taken.start), k=k), [
+        alone.table,
+        table,
+    ]

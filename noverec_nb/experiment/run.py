@@ -33,7 +33,7 @@ from ..pipeline.sources import MODEL, Alone, Parts, Signals, Source
 from ..rerank.rules import Rules
 from ..scorers.names import get_scorer
 
-# %% ../../nbs/07_experiment/18_run.ipynb #be256e36
+# %% ../../nbs/07_experiment/18_run.ipynb #e84dbbcc
 UNPRUNED_ITEMS = 20_000
 SIGNALS: dict[str, tuple[str, float]] = {
     "itemknn": (HYBRID_SIGNALS["itemknn"], 1),
@@ -56,13 +56,18 @@ FOR_TARGETS = {  # Where the targets are other rows than each user's first of an
     "target-trend": "trending:half_life=0.005:targets=true",
     "slow-target-trend": "trending:half_life=0.05:targets=true",
 }
-FOR_REPEATS = {"bought-often": "buy-again:decay=0.25", "bought-lately": "buy-again:decay=1"}
+FOR_REPEATS = {
+    "bought-often": "buy-again:decay=0",
+    "bought-lately": "buy-again:decay=1",
+    "own-reorders": "reorder-rate",
+    "all-reorders": "reorder-rate:among=all",
+}
 STRENGTH = "strength"
 # Each simple list is the best of some signals.
 SIMPLE = {
     "popular": ["popularity"],
     "trending": ["trend", "slow-trend", *FOR_TARGETS],
-    "buy-again": list(FOR_REPEATS),
+    "buy-again": ["bought-often", "bought-lately"],
     "reminder": [f"own-kind-{number}" for number in range(1, 5)],
     "itemknn": ["itemknn"],
 }
@@ -128,7 +133,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/07_experiment/18_run.ipynb #993e6d4c
+# %% ../../nbs/07_experiment/18_run.ipynb #966b338a
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -143,7 +148,11 @@ def _reference_source(plan: Plan) -> Source:
     k = plan.options.k
     if plan.options.model is not None:
         return Alone(MODEL, n_candidates(k), scale=True)
-    usual = {name: weight for name, (_, weight) in SIGNALS.items()} | dict.fromkeys(FOR_TARGETS, 1) | {STRENGTH: 0}
+    usual = (
+        {name: weight for name, (_, weight) in SIGNALS.items()}
+        | dict.fromkeys(FOR_TARGETS, 1)
+        | {STRENGTH: 0, "all-reorders": 0}
+    )
     rough = {name: usual.get(name, 2) for name in plan.signals}
     return Signals(rough, size=5 * n_candidates(k), each=max(20, k))
 

@@ -104,7 +104,7 @@ def over_seeds(
         table = table.drop(columns=against).sub(table[against], axis=0)
     return pd.DataFrame([interval(table[name].to_numpy()) for name in table], index=table.columns)
 
-# %% ../../nbs/08_interactive/02_worlds.ipynb #c38c3d07
+# %% ../../nbs/08_interactive/02_worlds.ipynb #bbb888a9
 def compact(data: Dataset) -> Dataset:
     """`data` without the item codes that are outside its catalogue. Every round scores every code."""
     kept = np.flatnonzero(data.catalogue | (data.popularity > 0))
@@ -116,6 +116,7 @@ def compact(data: Dataset) -> Dataset:
         titles=None if data.titles is None else data.titles[kept],
         listed=None if data.listed is None else data.listed[kept],
         all_rows=None,
+        attributes=None,
     )
 
 

@@ -20,7 +20,7 @@ from ..core.requests import VISIT_SECONDS
 from .combiners import Combiner
 from .sources import Pool
 
-# %% ../../nbs/06_pipeline/03_chances.ipynb #831ebbac
+# %% ../../nbs/06_pipeline/03_chances.ipynb #9b28a8dc
 TRAITS = ("always", "new visit", "long absence", "short history")
 
 
@@ -103,7 +103,7 @@ class Chances(Combiner):
         return _centred(pool.pauses, pool.lengths, self._arrays[0])
 
     def _values(self, pool: Pool) -> Array:
-        return pool.values if pool.signals == tuple(self.weights) else pool.only(list(self.weights)).values
+        return pool.only(tuple(self.weights)).values
 
     def relevance(self, pool: Pool) -> Array:
         """The chances, in units of that of a typical item in a top ten."""

@@ -27,7 +27,7 @@ from ..scorers.hybrid import Signal, fit_all, weighted_sum
 from ..scorers.names import get_scorer
 from ..scorers.recommend import allowed_items, check_new_users, relative_popularity
 
-# %% ../../nbs/06_pipeline/01_sources.ipynb #fb61ad4f
+# %% ../../nbs/06_pipeline/01_sources.ipynb #3e7993cd
 @dataclass(frozen=True, eq=False)
 class Pool:
     """Promising items for some requests, and all that later stages may know of them."""
@@ -49,6 +49,8 @@ class Pool:
 
     def only(self, signals: Sequence[str]) -> Self:
         """The same items, with the values of some of the signals."""
+        if tuple(signals) == self.signals:
+            return self
         kept = [self.signals.index(name) for name in signals]
         return replace(self, signals=tuple(signals), values=self.values[:, kept])
 

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['SCORERS', 'get_scorer']
 
-# %% ../../nbs/03_scorers/21_names.ipynb #6285e77c
+# %% ../../nbs/03_scorers/21_names.ipynb #829de91a
 from collections.abc import Callable
 from typing import cast
 
 from ..core.interfaces import Scorer
 from ..core.names import build
-from .again import BuyAgain
+from .again import BuyAgain, ReorderRate
 from .bayes import Bayes
 from .bpr import BPR
 from .content import Content
@@ -33,7 +33,7 @@ from .svd import SVD
 from .trending import EarlierTrend, NewItems, SinceLastVisit, Trending
 from .walks import RP3beta
 
-# %% ../../nbs/03_scorers/21_names.ipynb #b07ec8a1
+# %% ../../nbs/03_scorers/21_names.ipynb #8698554a
 def _bayes(scorer: str = "itemknn", diversity: float = 0.3) -> Bayes:
     return Bayes(get_scorer(scorer.replace("/", ":")), diversity)
 
@@ -50,6 +50,7 @@ SCORERS: dict[str, Callable[..., Scorer]] = {
     "new-items": NewItems,
     "covisits": CoVisits,
     "buy-again": BuyAgain,
+    "reorder-rate": ReorderRate,
     "strength-knn": StrengthKNN,
     "recent": _recent,
     "itemknn": ItemKNN,
