@@ -81,7 +81,7 @@ class BuyAgain(Scorer):
 
 # %% ../../nbs/03_scorers/23_again.ipynb #cc0d2f8c
 def _chances_to_reorder(rows: Events, n_items: int) -> tuple[Events, Array, Array]:
-    """Each user and item once; the user's orders that hold the item; and all their orders from the first of those on."""
+    """Each user and item once; the user's orders that hold the item; and all their orders since its first."""
     rows, ages = _orders(rows, n_items)
     pairs, firsts = number_pairs(rows)
     return rows.at(firsts), np.bincount(pairs, minlength=len(firsts)), ages[firsts]
