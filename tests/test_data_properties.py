@@ -15,6 +15,8 @@ from noverec_nb.rerank.names import RERANKERS
 USERS, ITEMS = st.sampled_from(["ann", "bob", "7", "08"]), st.sampled_from(list("abcdefgh"))
 CATALOGUE = pd.DataFrame({"item_id": list("abcdefgh"), "genres": ["A", "A|B", "B", "C", "A|C", None, "A", "B|C"]})
 
+TO_TEST, TO_TRAIN = dict(zip("efgh", "abcd", strict=True)), dict(zip("abcd", "efgh", strict=True))  # No pair in both.
+
 
 def tables(columns, *values):
     """Tables with repeats and ties. Ann is in each, so that any two share a user."""
@@ -36,11 +38,13 @@ def shuffled(frame):
 
 
 def bag(*parts):
-    return Counter(row for part in parts for row in part.to_frame().itertuples(index=False))
+    """The rows, without ratings: a pair's rating is the latest so far, which depends on where the log is cut."""
+    return Counter(row for part in parts for row in part.to_frame().drop(columns="rating").itertuples(index=False))
 
 
 @given(RECS, LOGS, LOGS, st.integers(1, 9))
 def test_metrics_stay_in_range_and_ignore_row_order(recs, test, train, k):
+    test, train = (log.assign(item_id=log["item_id"].replace(swap)) for log, swap in [(test, TO_TEST), (train, TO_TRAIN)])
     table = nr.evaluate(recs, test, train, CATALOGUE, k=k)
     values = np.append(table, table.per_user.iloc[:, 2:])
     assert table.shape == (1, 9) and table.drop(columns=f"ILD@{k}").notna().all(axis=None)

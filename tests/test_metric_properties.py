@@ -90,7 +90,7 @@ def assert_in_range(metric, values):
 def test_values_stay_in_range_and_ignore_the_order_of_users(name):
     defined = 0
     for seed, (lists, train, test) in enumerate(WORLDS):
-        metric = configured(name, seed)
+        metric, test = configured(name, seed), train if name == "RepeatNDCG" else test  # It needs targets seen before.
         values = metric(lists, train, test)
         assert np.shape(values) in [(), (USERS,)]
         assert_in_range(metric, values)

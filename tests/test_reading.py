@@ -72,7 +72,7 @@ SAME = {
     "joined files": CLEAN.replace("bob,NA", HEADER + "bob,NA"),
     "totals": CLEAN + "Total,,1508,\n",
     "guest": CLEAN + ",x,1,1\n",
-    "repeat": CLEAN + "ann,crème,1,1800000000\n",
+    "repeat": CLEAN + "ann,crème,4.5,1800000000\n",
     **{
         pattern: dated(pattern)
         for pattern in [

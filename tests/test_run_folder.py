@@ -11,6 +11,7 @@ from openpyxl import load_workbook
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.pipeline.served import FITTED
 from noverec_nb.present import result as result_module
 from noverec_nb.present.cli import app
 from noverec_nb.present.explorer import Explorer
@@ -23,7 +24,9 @@ def noverec(*arguments):
 
 
 def contents(folder):
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """Every file but the fitted state, which `recommend` leaves behind to start faster."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != FITTED]
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 @pytest.fixture(scope="module")
