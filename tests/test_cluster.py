@@ -3,6 +3,7 @@
 import socket
 import subprocess
 import sys
+import time
 
 import pytest
 from distributed import Client
@@ -38,6 +39,7 @@ def start(tmp_path):
         clients.append(Client(scheduler_file=file, timeout=60, set_as_default=False))
         if n:
             clients[-1].wait_for_workers(n, timeout=60)
+        start.scheduler = processes[0]
         return clients[-1], processes[1:]
 
     yield start
@@ -103,3 +105,10 @@ def test_an_unreachable_scheduler_is_named(shop):
         closed.bind(("127.0.0.1", 0))  # Reserved, and not listening.
         with pytest.raises(nr.InputError, match="No Dask scheduler answers"):
             nr.run(*shop, client=f"tcp://127.0.0.1:{closed.getsockname()[1]}")
+
+
+def test_a_lost_scheduler_gets_a_message(start):
+    client, _ = start(1)
+    with pytest.raises(nr.InputError, match="scheduler was lost"), execution.on_cluster(client):
+        with on_progress(lambda *step: start.scheduler.kill()):
+            execution.spread(lambda seconds, job: time.sleep(seconds * job), 3, [0, 1, 1], "Waiting")

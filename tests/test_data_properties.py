@@ -44,7 +44,9 @@ def bag(*parts):
 
 @given(RECS, LOGS, LOGS, st.integers(1, 9))
 def test_metrics_stay_in_range_and_ignore_row_order(recs, test, train, k):
-    test, train = (log.assign(item_id=log["item_id"].replace(swap)) for log, swap in [(test, TO_TEST), (train, TO_TRAIN)])
+    test, train = (
+        log.assign(item_id=log["item_id"].replace(swap)) for log, swap in [(test, TO_TEST), (train, TO_TRAIN)]
+    )
     table = nr.evaluate(recs, test, train, CATALOGUE, k=k)
     values = np.append(table, table.per_user.iloc[:, 2:])
     assert table.shape == (1, 9) and table.drop(columns=f"ILD@{k}").notna().all(axis=None)

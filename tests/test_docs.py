@@ -32,7 +32,7 @@ ELSEWHERE = {
     "python3 -m venv .venv && .venv/bin/pip install -e . && .venv/bin/noverec run": "tests/test_packaging.py",
     'python3 -m venv .venv && .venv/bin/pip install -e ".[dev]" && .venv/bin/pytest -n 2': ".ci/run",
     ".ci/site": ".ci/run",
-    "pip install --no-deps rectools typeguard": "tests/test_docs.py",
+    "pip install rectools": "tests/test_environments.py",
     "nr.run(data, model=...)": "tests/test_own_model.py",
     "dask scheduler --host 127.0.0.1 --no-dashboard &": "tests/test_cluster.py",
     "dask worker tcp://127.0.0.1:8786 --host 127.0.0.1 &": "tests/test_cluster.py",
@@ -116,21 +116,6 @@ def test_what_a_guide_says_to_type_works(guide, names, shop_run):
 def test_a_guides_benchmark_command_works(arguments):
     require(os.environ.get("NOVEREC_PEERS") == "1", "installs the peers; set NOVEREC_PEERS=1 to run")
     subprocess.run([sys.executable, "-m", "benchmarks", *arguments], cwd=ROOT, check=True)
-
-
-def test_the_guides_rectools_model_gives_the_lists_of_our_puresvd(tmp_path):
-    require(os.environ.get("NOVEREC_PEERS") == "1", "installs RecTools; set NOVEREC_PEERS=1 to run")
-    install = ["install", "--quiet", "--no-deps", "--target", tmp_path, "rectools==0.19.0", "typeguard"]
-    subprocess.run([sys.executable, "-m", "pip", *install], check=True)
-    cells = ["".join(cell["source"]) for cell in cells_of(ROOT / "nbs/10_guides/03_your_lists.ipynb")]
-    (shown,) = [cell for cell in cells if "class RecToolsSVD" in cell]
-    check = """
-ours = nr.run(data, model="svd:factors=32", min_item=30)
-theirs, own = (each.lists.query("system == 'accurate'")["item_id"].to_numpy() for each in [from_rectools, ours])
-assert (theirs == own).mean() > 0.99
-"""
-    script = f"import numpy as np, pandas as pd, noverec_nb as nr\ndata = nr.load()\n{shown}\n{check}"
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 
 
 def test_the_commands_that_are_run_elsewhere_are_still_in_the_guides():

@@ -64,7 +64,9 @@ def test_users_text_stays_text(made, tmp_path):
     assert "[red]$x^$<b>" in done.stdout
     assert set(ODD_IDS) <= set(nr.Result.load(folder).lists["user_id"])
     printed = pd.read_csv(StringIO(noverec("recommend", folder).stdout), dtype=str, keep_default_na=False)
-    assert set(ODD_IDS) <= set(printed["user_id"]) and printed["title"].str.startswith("'=").all()
+    assert {"'" * (text == "=1+1") + text for text in ODD_IDS} <= set(printed["user_id"]) and printed[
+        "title"
+    ].str.startswith("'=").all()
     noverec("recommend", folder, "--user", "=1+1", "--explain", "--out", tmp_path / "why.xlsx")
     cells = [cell for row in load_workbook(tmp_path / "why.xlsx").active for cell in row]
     assert "=1+1" in [cell.value for cell in cells] and {cell.data_type for cell in cells} == {"s", "n"}

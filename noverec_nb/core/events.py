@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Events', 'draw_lots', 'ticks_per_second', 'in_seconds']
 
-# %% ../../nbs/01_core/04_events.ipynb #1e079365
+# %% ../../nbs/01_core/04_events.ipynb #3e98106d
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 import pandas as pd
 
+from .ids import TEXT
 from .kernels import Array, in_parallel
 from .messages import check_count
 
-# %% ../../nbs/01_core/04_events.ipynb #b4b09ccc
+# %% ../../nbs/01_core/04_events.ipynb #70599b35
 @dataclass(frozen=True, eq=False)
 class Events:
     """Rows of a log, with users and items as integer codes."""
@@ -62,7 +63,7 @@ class Events:
             "item_id": item_ids[self.items],
             "rating": self.ratings,
             "timestamp": self.timestamps,
-            "event": None if self.kinds is None else pd.Index(kinds, dtype="str")[self.kinds],
+            "event": None if self.kinds is None else pd.Index(kinds, dtype=TEXT)[self.kinds],
             "quantity": self.quantities,
             "label": self.labels,
         }

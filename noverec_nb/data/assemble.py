@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ItemTable', 'item_table', 'with_items', 'from_codes', 'assemble']
 
-# %% ../../nbs/02_data/04_assemble.ipynb #6898028c
+# %% ../../nbs/02_data/04_assemble.ipynb #c0cea3b1
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,12 +16,12 @@ from scipy import sparse
 
 from ..core.dataset import Dataset
 from ..core.events import Events
-from ..core.ids import encode
+from ..core.ids import TEXT, encode
 from ..core.kernels import Array
 from ..core.meaning import Meaning
 from ..core.messages import InputError, counted, note
 
-# %% ../../nbs/02_data/04_assemble.ipynb #7f1e9542
+# %% ../../nbs/02_data/04_assemble.ipynb #b784ecbe
 @dataclass(frozen=True, eq=False)
 class ItemTable:
     """What is known of some items, one row an item."""
@@ -44,7 +44,7 @@ def item_table(items: pd.DataFrame) -> ItemTable:
         titles = ranked[~ranked.index.duplicated()].sort_index().to_numpy(dtype=object)
     if "genres" not in items:
         return ItemTable(pd.Series(ids), titles)
-    mix, mixes = pd.factorize(items["genres"].astype("str"), use_na_sentinel=False)  # Few are distinct.
+    mix, mixes = pd.factorize(items["genres"].astype(TEXT), use_na_sentinel=False)  # Few are distinct.
     genres = pd.Series(mixes).str.split("|").explode().str.strip()
     genres = genres[genres.notna() & ~genres.isin(["", "(no genres listed)"])]
     columns, names = pd.factorize(genres, sort=True)
@@ -76,7 +76,7 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     described = replace(data, titles=titles, features=features, feature_names=items.feature_names)
     return replace(described, attributes=attributes, listed=listed)
 
-# %% ../../nbs/02_data/04_assemble.ipynb #f4f356a9
+# %% ../../nbs/02_data/04_assemble.ipynb #02f1fcdb
 def from_codes(
     log: pd.DataFrame,
     ids: tuple[pd.Index, pd.Index],  # The ids behind the user and item codes
@@ -91,7 +91,7 @@ def from_codes(
 
     kinds, meaning = None, meaning or Meaning()
     if "event" in log:
-        kinds, names = pd.factorize(log["event"].astype("str"), sort=True)
+        kinds, names = pd.factorize(log["event"].astype(TEXT), sort=True)
         kinds, meaning = kinds.astype(np.int32), replace(meaning, kinds=tuple(names))
     values = column("rating", float), column("timestamp"), kinds, column("quantity", float), column("label", bool)
     rows = Events(*codes, np.arange(len(log)), *values)

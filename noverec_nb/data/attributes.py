@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['YES', 'NO', 'column_of', 'cells_of', 'values_of', 'flagged', 'item_ids_in', 'is_table_name']
 
-# %% ../../nbs/02_data/14_attributes.ipynb #717a4659
+# %% ../../nbs/02_data/14_attributes.ipynb #1c32ac3f
 from collections.abc import Hashable
 from os import PathLike
 from pathlib import PurePath
@@ -16,12 +16,13 @@ import pandas as pd
 from scipy import sparse
 
 from ..core.dataset import Dataset
+from ..core.ids import TEXT
 from ..core.messages import InputError, note
 from .columns import match_roles, plain
 from .files import NoRows, open_table
-from .values import read_ids
+from .values import as_lists, read_ids
 
-# %% ../../nbs/02_data/14_attributes.ipynb #d952a244
+# %% ../../nbs/02_data/14_attributes.ipynb #af6d3a3e
 YES, NO = {"1", "true", "t", "yes", "y", "x"}, {"0", "false", "f", "no", "n"}
 
 
@@ -38,7 +39,16 @@ def column_of(data: Dataset, name: str) -> str:
 def cells_of(data: Dataset, column: str) -> pd.Series:
     """By item code, each of an item's values in a column, as text."""
     assert data.attributes is not None
-    cells = data.attributes[column].explode().dropna().astype("str").str.split("|").explode().astype("str")
+    lists = as_lists(data.attributes[column].dropna())
+    cells = (
+        (data.attributes[column] if lists is None else lists)
+        .explode()
+        .dropna()
+        .astype(TEXT)
+        .str.split("|")
+        .explode()
+        .astype(TEXT)
+    )
     cells = cells.str.strip().str.normalize("NFC").str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
     return cells[cells != ""]
 
@@ -69,10 +79,10 @@ def flagged(data: Dataset, name: str) -> sparse.csr_array:
     if len(other := cells[~cells.str.lower().isin(YES | NO)]):
         remedy = f"Use 1 and 0, or name one value, as in '{column}={other.iloc[0]}'"
         raise InputError(f"`at_least` needs flags, but the column {column!r} holds {other.iloc[0]!r}. {remedy}.")
-    return _members(data, pd.Series("yes", cells.index[cells.str.lower().isin(YES)], "str"))
+    return _members(data, pd.Series("yes", cells.index[cells.str.lower().isin(YES)], TEXT))
 
-# %% ../../nbs/02_data/14_attributes.ipynb #0a329241
-_FILES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx"}
+# %% ../../nbs/02_data/14_attributes.ipynb #4ee9c355
+_FILES = {".csv", ".tsv", ".txt", ".gz", ".parquet", ".xlsx", ".jsonl"}
 
 
 def item_ids_in(source: Any) -> list[Hashable]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/02_data/01_columns.ipynb #c780006c
+# %% ../../nbs/02_data/01_columns.ipynb #e32e8f77
 def _id_names(role: str, nouns: str, others: str) -> list[str]:
     """The role's own names, then names of ids, then bare nouns."""
     ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
@@ -26,7 +26,7 @@ USUAL = {
     "item_id": _id_names(
         "item",
         "movie product stock article track song artist book film anime game video business",
-        "sku asin isbn iid id",
+        "sku asin isbn iid itemids id",
     ),
     "rating": [
         *"rating ratings bookrating weight stars plays playcount count overall score relevance".split(),
@@ -40,10 +40,14 @@ USUAL = {
         "playedat purchasedat invoicedate orderdate purchasedate transactiondate eventdate date time"
     ).split(),
     "score": "score scores prediction pred predictedrating est probability relevance rating".split(),
+    "distance": "distance distances dist".split(),
     "rank": "rank ranking position pos".split(),
     "system": "system model algorithm".split(),
     "title": "title name movietitle booktitle itemname productname artistname trackname description".split(),
-    "genres": "genres genre tags categories category tag tagvalue tagname tagid value".split(),
+    "genres": [
+        *"genres genre tags categories category genreids tagids categoryids".split(),
+        *"tag tagvalue tagname tagid value".split(),
+    ],
 }
 
 

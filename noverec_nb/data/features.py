@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'FeatureSpec', 'feature_specs', 'column_names', 'with_features', 'with_log_columns']
 
-# %% ../../nbs/02_data/15_features.ipynb #09fa3fde
+# %% ../../nbs/02_data/15_features.ipynb #b7292208
 import re
 from collections.abc import Sequence
 from dataclasses import replace
@@ -16,15 +16,16 @@ import pandas as pd
 from scipy import sparse
 
 from ..core.dataset import Dataset
-from ..core.ids import find
+from ..core.ids import TEXT, find
 from ..core.messages import InputError, note
 from .attributes import cells_of
 from .columns import USUAL, plain
 from .files import Table
-from .tables import NUMBER, mostly, numbered, numeric_features
+from .items import numbered, numeric_features
+from .tables import NUMBER, mostly
 from .values import read_numbers
 
-# %% ../../nbs/02_data/15_features.ipynb #9b642b88
+# %% ../../nbs/02_data/15_features.ipynb #e482d818
 KINDS = ("category", "number", "text", "vector")
 FeatureSpec = str | Sequence[str] | None
 _Block = tuple[sparse.csr_array, list[str]]  # Items by features, and the features' names
@@ -42,20 +43,26 @@ def column_names(features: FeatureSpec) -> list[str]:
 
 
 def _filled(cells: pd.Series) -> pd.Series:
-    return cells[cells.notna() & (cells.astype("str").str.strip() != "")]
+    return cells[cells.notna() & (cells.astype(TEXT).str.strip() != "")]
 
 
 def _kind_of(cells: pd.Series) -> str:
     name, first = plain(cells.name), cells.iloc[0]
     if np.ndim(first):
         return "vector" if np.asarray(first).dtype.kind == "f" else "category"
-    if re.fullmatch(rf"\[\s*{NUMBER}[-+0-9.,eE\s]*\]", str(first)) and "." in str(first):
+    if (
+        str(cells.name).endswith(":float_seq")
+        or re.fullmatch(rf"\[\s*{NUMBER}[-+0-9.,eE\s]*\]", str(first))
+        and "." in str(first)
+    ):
         return "vector"
     if re.search("(id|code|brand|categor(y|ies)|genres?|tags?|type)[0-9]*$", name):
         return "category"
-    if cells.dtype.kind in "iufM" or mostly(cells.to_frame(), NUMBER + "(?<![0-9]-[0-9]{2})"):
+    if cells.dtype.kind in "iufM" or (
+        mostly(cells.to_frame(), NUMBER) and not mostly(cells.to_frame(), ".*[0-9]-[0-9]{2}")
+    ):
         return "number"
-    text = cells.astype("str")
+    text = cells.astype(TEXT)
     words, wordy_name = text.str.split().str.len().mean(), re.search("description|title|text|summary|name$", name)
     return "text" if words > 1.5 and (wordy_name or (words > 2.5 and text.nunique() > len(text) / 2)) else "category"
 
@@ -85,7 +92,7 @@ def _numbers(data: Dataset, cells: pd.Series) -> _Block:
 def _words(data: Dataset, cells: pd.Series) -> _Block:
     from sklearn.feature_extraction.text import TfidfVectorizer  # Slow to import, and seldom needed.
 
-    texts = cells.astype("str").reset_index(name="text").drop_duplicates()
+    texts = cells.astype(TEXT).reset_index(name="text").drop_duplicates()
     vectorizer = TfidfVectorizer(strip_accents="unicode", max_features=50_000)
     try:
         weights = vectorizer.fit_transform(texts["text"])
@@ -95,7 +102,7 @@ def _words(data: Dataset, cells: pd.Series) -> _Block:
 
 
 def _vectors(data: Dataset, columns: pd.DataFrame) -> _Block:
-    matrix, _ = numeric_features(Table(columns, "the items"), columns)
+    matrix, _ = numeric_features(Table(columns, "the items"), columns, sure=True)
     if matrix is None:
         raise InputError(f"The column {columns.columns[0]!r} holds no vectors. Write each like [0.1, -0.4].")
     return _by_item(data, columns.index, matrix), [str(at) for at in range(matrix.shape[1])]
@@ -152,6 +159,6 @@ def with_log_columns(data: Dataset, described: pd.DataFrame) -> Dataset:
         return data
     described, titles = described.set_axis(find(data.item_ids, described.index)), data.titles
     if titles is None and (named := [name for name in described if plain(name) in USUAL["title"]]):
-        titles = described[named[0]].reindex(range(data.n_items)).astype("str").fillna("").str.strip().to_numpy(object)
+        titles = described[named[0]].reindex(range(data.n_items)).astype(TEXT).fillna("").str.strip().to_numpy(object)
     attributes = described if data.attributes is None else pd.concat([data.attributes, described])
     return replace(data, attributes=attributes, titles=titles)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'Period', 'gather_periods', 'gather']
 
-# %% ../../nbs/02_data/11_gather.ipynb #0be673ec
+# %% ../../nbs/02_data/11_gather.ipynb #a7493ca0
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset
-from ..core.ids import encode
+from ..core.ids import TEXT, encode
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.meaning import Meaning, check_meaning, note_kinds
@@ -26,8 +26,9 @@ from .assemble import from_codes, with_items
 from .columns import ColumnSpec
 from .features import FeatureSpec, column_names, with_features, with_log_columns
 from .files import Source, Table, is_file, short_name
+from .items import read_items
 from .ranked import Packed, read_ranked, to_lists
-from .tables import Log, open_tables, read_items, read_log
+from .tables import Log, open_tables, read_log
 
 # %% ../../nbs/02_data/11_gather.ipynb #9aab27db
 _SUPPLIES = {
@@ -117,7 +118,7 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
     if len(train.seen) and (seen := _listed_of(lists, train.seen)):
         note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
 
-# %% ../../nbs/02_data/11_gather.ipynb #681ea4ad
+# %% ../../nbs/02_data/11_gather.ipynb #d0d1f44a
 def _wanted(held: Dataset) -> Dataset:
     """The positive rows of the target's kind."""
     wanted = held.meaning.wanted(held.every_row)
@@ -147,10 +148,10 @@ def _first_times(held: Dataset, known: Dataset, earlier: Sequence[Dataset], syst
 
 
 def _note_kinds(meaning: Meaning, tables: Sequence[pd.DataFrame]) -> None:
-    if kinds := [rows["event"].astype("str") for rows in tables if "event" in rows]:
+    if kinds := [rows["event"].astype(TEXT) for rows in tables if "event" in rows]:
         note_kinds(meaning, pd.concat(kinds).value_counts().to_dict())
 
-# %% ../../nbs/02_data/11_gather.ipynb #303f700b
+# %% ../../nbs/02_data/11_gather.ipynb #18a31be0
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -228,7 +229,7 @@ def _ranked(
             raise InputError(f"{name} is a {type(table).__name__}, not lists. Pass a table of lists.")
         rows = read_ranked(table, chosen, dates)
         if "system" in rows and rows["system"].nunique() > 1:
-            for system, part in rows.groupby(rows["system"].astype("str"), sort=False):
+            for system, part in rows.groupby(rows["system"].astype(TEXT), sort=False):
                 ranked[system if len(lists) == 1 else f"{name}/{system}"] = part
         else:
             ranked[name] = rows
@@ -249,7 +250,7 @@ def _log(
 def _with_choices(logs: Sequence[tuple[Log, str]], choices: Mapping[str, Any]) -> list[tuple[Log, str]]:
     """The logs under one meaning: `choices`, and otherwise those that the first log came with."""
     meaning, tables = logs[0][0].meaning.choosing(**choices), [log.rows for log, _ in logs]
-    kinds = [rows["event"].astype("str").unique().tolist() for rows in tables if "event" in rows]
+    kinds = [rows["event"].astype(TEXT).unique().tolist() for rows in tables if "event" in rows]
     check_meaning(Meaning().choosing(**choices), kinds, any("rating" in rows for rows in tables), "the data")
     return [(log._replace(meaning=log.meaning.choosing(**meaning.choices)), name) for log, name in logs]
 
@@ -270,6 +271,7 @@ def _period(
     (log, name), (users, items) = held_out, zip(*codes, strict=True)
     frames = [*map(_askers, ranked.values()), log.rows]
     by_user = held = _wanted(from_codes(log.rows, (known.user_ids, known.item_ids), codes[-1], name, log.meaning))
+    before = earlier
     if _are_requests(frames, users):
         known, users = _as_requests(known, frames, users)
         with collect_notes(quiet=True):
@@ -285,6 +287,9 @@ def _period(
     }
     for system, lists in made.items():
         _check(system, lists, known, held)
+    if len(by_user) and any(by_user.events.equals(each.events) for each in before):
+        remedy = "Pass a later period, or leave out `test` and `test_candidates`"
+        raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
     if not known.meaning.repeats:
         held = _first_times(held, known, earlier, list(made.values()))
     if len(log.rows) and not len(held):

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/02_data/07_known.ipynb #60c45f6a
+# %% ../../nbs/02_data/07_known.ipynb #f1e81d80
 import os
+import re
 import zipfile
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -22,12 +23,12 @@ from ..core.messages import InputError, check_choice, progress
 from .assemble import ItemTable, item_table
 from .columns import ColumnSpec
 from .features import FeatureSpec
-from .files import Source, is_file, members, open_table, short_name
+from .files import Shards, Source, are_parts, is_file, members, open_table, parts_in, short_name
+from .items import read_items
 from .read import origin_of, read, read_tables
-from .tables import read_items
 from .values import read_ids
 
-# %% ../../nbs/02_data/07_known.ipynb #ed030564
+# %% ../../nbs/02_data/07_known.ipynb #24108681
 _GROUPLENS = "https://files.grouplens.org/datasets"
 _TWEETINGS = "https://raw.githubusercontent.com/sidooms/MovieTweetings/master/snapshots/100K"
 _MOVIELENS = {
@@ -40,9 +41,13 @@ _MOVIELENS = {
     "ml-latest-small": "696d65a3dfceac7c45750ad32df2c259311949efec81f0f144fdfb91ebc9e436",
 }
 # For each name, the address and SHA-256 of its files.
-KNOWN: dict[str, dict[str, str | None]] = {
+KNOWN: dict[str, dict[str, str]] = {
     **{name: {f"{_GROUPLENS}/movielens/{name}.zip": sha256} for name, sha256 in _MOVIELENS.items()},
-    "lastfm-2k": {f"{_GROUPLENS}/hetrec2011/hetrec2011-lastfm-2k.zip": None},
+    "lastfm-2k": {
+        f"{_GROUPLENS}/hetrec2011/hetrec2011-lastfm-2k.zip": (
+            "6738f48195667ff03caaab4d32ca9a3133d8cc026b7c3cdaf6ce1010e913c59c"
+        )
+    },
     "movietweetings-100k": {
         f"{_TWEETINGS}/ratings.dat": "c0dd868c2632d10002ebc928ddc5345f33adeaa59eca52c2941c26a2c5e36fd6",
         f"{_TWEETINGS}/movies.dat": "e63fb84bc734e3c574f135634a40d3cbafab22b8f94f5fc0b80f80d1d2076efc",
@@ -82,7 +87,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/02_data/07_known.ipynb #1c111f04
+# %% ../../nbs/02_data/07_known.ipynb #4c417a6e
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -107,22 +112,47 @@ def _artists(files: Files) -> ItemTable:
     return item_table(rows.assign(item_id=read_ids(rows["item_id"], tables[0]).array))
 
 
+def _named(files: Files, folder: str, *patterns: str) -> Source:
+    """The file, or the shards, whose names match the first pattern that any matches."""
+    for pattern in patterns:
+        found = {file.name: file for name, file in files.items() if re.fullmatch(pattern, name)}
+        if len(found) == 1:
+            return found.popitem()[1]
+        if len({re.sub("[0-9]+", "0", name) for name in found}) > 1:
+            raise InputError(f"{folder} has {' and '.join(list(found)[:2])}. Pass the file that you mean.")
+        if found:
+            return Shards(folder, found)
+    return None
+
+
+def _with_any_ending(*stems: str) -> list[str]:
+    return [stem + r"([._-]?(part[._-]?)?[0-9][-0-9_of]*)?(\..*)?(?<!\.md5)(?<!\.crc)" for stem in stems]
+
+
 def _read_folder(
-    name: str, files: Files, items: Source, columns: ColumnSpec, dates: str | None, features: FeatureSpec
+    name: str,
+    path: Path,
+    files: Files,
+    items: Source,
+    columns: ColumnSpec,
+    dates: str | None,
+    features: FeatureSpec,
 ) -> Dataset:
     def named(*stems: str) -> Source:
-        return next((files[file] for stem in stems for file in files if file.partition(".")[0] == stem), None)
+        return _named(files, name, *_with_any_ending(*stems))
 
-    log = files.get("u.data") or named("user_artists", "ratings", "interactions")
+    log = files.get("u.data") or named("user_artists", "ratings", "interactions") or _named(files, name, r".*\.inter")
+    if log is None and path.is_dir() and are_parts(list(parts_in(path))):
+        log = path
     if log is None:
         expected = "ratings.csv, interactions.csv, ratings.dat, u.data or user_artists.dat"
         raise InputError(f"{name} has no {expected}. Pass the file of interactions itself.")
-    published = items is None and columns is None and bool(named("movies", "u", "artists"))
+    published = items is None and columns is None and any(re.match(r"(movies|u|artists)\.", file) for file in files)
     if items is None and "u.item" in files:
         items = _films_100k(files)
     elif items is None and files.keys() >= {"artists.dat", "tags.dat", "user_taggedartists.dat"}:
         items = _artists(files)
-    items = named("movies", "items") if items is None else items
+    items = (named("movies", "items") or _named(files, name, r".*\.item")) if items is None else items
     return read_tables(log, items, name, columns, dates, features, quiet=published)
 
 
@@ -146,7 +176,7 @@ def load(
         if path.is_dir() or len(files) > 1:
             known = name_or_path in ["movielens-small", *KNOWN]
             data = _read_folder(
-                str(name_or_path) if known else name, files, items, columns, dates, options.get("features")
+                str(name_or_path) if known else name, path, files, items, columns, dates, options.get("features")
             )
             source = str(name_or_path) if known else origin_of(path)
             origin = {"data": source, "items": origin_of(items), "columns": columns, "dates": dates}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'origin_of', 'interpreted', 'read_tables', 'read']
 
-# %% ../../nbs/02_data/06_read.ipynb #056c63df
+# %% ../../nbs/02_data/06_read.ipynb #8ef1305b
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,9 +20,10 @@ from .assemble import assemble
 from .columns import ColumnSpec
 from .features import FeatureSpec, column_names, with_features, with_log_columns
 from .files import Source, is_file, short_name
-from .tables import Log, open_tables, read_items, read_log
+from .items import read_items
+from .tables import Log, open_tables, read_log
 
-# %% ../../nbs/02_data/06_read.ipynb #302e033c
+# %% ../../nbs/02_data/06_read.ipynb #75f8969c
 IN_MEMORY = "<a table in memory>"
 
 
@@ -88,9 +89,3 @@ def read(
         }
         source = replace(read_tables(source, items, source.name, columns, dates, features), origin=origin)
     return interpreted(source, features, events=events, target=target)
-    with collect_notes() as notes:
-        tables, chosen = open_tables({"data": source, "items": items}, columns)
-        log = read_log(tables.pop("data"), chosen, dates)
-        data = assemble(log, read_items(tables.pop("items"), chosen), short_name(source, "data"))
-    origin = {"data": origin_of(source), "items": origin_of(items), "columns": columns, "dates": dates}
-    return replace(data, notes=tuple(notes), origin=origin)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOBS', 'Choices', 'targets_table', 'with_ladder', 'conclude', 'signed']
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #b1e4a62f
+# %% ../../nbs/07_experiment/17_conclude.ipynb #9ba5cd15
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset
+from ..core.ids import TEXT
 from ..core.messages import counted, note
 from ..core.requests import Requests, table_of
 from ..data.folds import Fold
@@ -30,13 +31,14 @@ from .testing import Scored, examples, score
 from .validation import Validation
 from .values import Values
 from ..metrics.names import REPEAT_METRICS
-from ..pipeline.folders import checksum, plain
+from ..pipeline.folders import plain
 from ..pipeline.pipeline import Pipeline, to_json
 from ..pipeline.sources import Parts, Unruled
+from ..pipeline.stored import checksum
 from ..rerank.rules import note_unmet
 from ..scorers.recommend import note_gaps
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #65eb074d
+# %% ../../nbs/07_experiment/17_conclude.ipynb #286ea1fe
 @dataclass(frozen=True, eq=False)
 class Choices:
     """All that validation decided."""
@@ -83,7 +85,7 @@ def with_ladder(
             name: means(validations[each.source].outcomes([each])[0].by_user) for name, each in systems.items()
         },
         trials=table[[*table.columns.drop(last), *last]].astype(
-            {"method": "str", **dict.fromkeys(last[len(labels) + 1 :], "boolean")}
+            {"method": TEXT, **dict.fromkeys(last[len(labels) + 1 :], "boolean")}
         ),
         rungs=[steps.pipelines[rung] for rung in rungs],
         ladder=ladder,
@@ -91,7 +93,7 @@ def with_ladder(
         heldout=targets_table(validation.folds),
     )
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #52e4739d
+# %% ../../nbs/07_experiment/17_conclude.ipynb #4891ef11
 KNOBS = ["novelty", "rarity", "correction", "method", "diversity"]
 
 
@@ -113,7 +115,7 @@ def _ladder_table(choices: Choices, tested: Sequence[Measurements], climbed: Cli
         {side: rows.join(choices.ladder[KNOBS]).assign(system=names) for side, rows in sides.items()}, "split"
     )
     columns = ["system", "split", *labels, *KNOBS, "balance", "loss", "likely_loss", "worst_loss", "verdict"]
-    return table[columns].astype({"method": "str", "verdict": "str"})
+    return table[columns].astype({"method": TEXT, "verdict": TEXT})
 
 
 def _groups_table(values: Values, strangers: Values | None, roles: Roles) -> pd.DataFrame:

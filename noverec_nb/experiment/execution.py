@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Shared', 'CONNECT_SECONDS', 'WORKER_SECONDS', 'spread', 'on_cluster']
 
-# %% ../../nbs/07_experiment/05_execution.ipynb #225698af
+# %% ../../nbs/07_experiment/05_execution.ipynb #ac5a7364
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from uuid import uuid4
 from ..core.kernels import Job, Outcome, in_parallel
 from ..core.messages import InputError, progress
 
-# %% ../../nbs/07_experiment/05_execution.ipynb #70b7c9cc
+# %% ../../nbs/07_experiment/05_execution.ipynb #2500b8d8
 Shared = TypeVar("Shared")
 CONNECT_SECONDS, WORKER_SECONDS = 4, 30
 
@@ -65,6 +66,17 @@ def spread(
         return [_with_progress(function(shared, job), task, done, len(jobs)) for done, job in enumerate(jobs, start=1)]
     if cluster is None:
         return in_parallel(partial(function, shared), jobs, task)
+    try:
+        return _on_workers(cluster, function, shared, jobs, task)
+    except Exception as error:
+        if cluster.client.status == "running" and not isinstance(error, CancelledError):
+            raise
+        raise InputError("The Dask scheduler was lost. Start it again, or run without a cluster.") from error
+
+
+def _on_workers(
+    cluster: _Cluster, function: Callable[[Shared, Job], Outcome], shared: Shared, jobs: Sequence[Job], task: str
+) -> list[Outcome]:
     if cluster.sent is None or cluster.sent[0] is not shared:
         with warnings.catch_warnings():  # Dask advises scattering, but scattered data dies with its worker.
             warnings.filterwarnings("ignore", "Sending large graph")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROWS_AT_ONCE', 'LISTS', 'Piece', 'is_folder', 'pieces_of', 'rerank_parts', 'read_parts']
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #f4d2955e
+# %% ../../nbs/07_experiment/04_parts.ipynb #7c32e0f6
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,13 +22,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..core.ids import encode, hash_ids
+from ..core.ids import TEXT, encode, hash_ids
 from ..core.kernels import Array
 from ..core.messages import InputError, collect_notes, counted, note
 from ..core.requests import Requests
 from ..data.attributes import item_ids_in
 from ..data.columns import ColumnSpec, match_roles, parse_columns, plain
-from ..data.files import Source, Table, arrow_table, is_file, parquet_parts
+from ..data.files import Source, Table, all_parquet, arrow_table, is_file, parts_in
 from ..data.gather import Gathered, gather
 from ..data.ranked import Packed
 from ..data.tables import find_columns, open_tables
@@ -37,9 +37,9 @@ from .execution import on_cluster, spread
 from ..pipeline.folders import Folder
 from ..pipeline.tuned import TunedReranker, note_counts
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #516e1a04
+# %% ../../nbs/07_experiment/04_parts.ipynb #eb67c619
 ROWS_AT_ONCE = 4_000_000
-_ROLES = ["user_id", "item_id", "score", "rank", "system", "timestamp"]
+_ROLES = ["user_id", "item_id", "score", "distance", "rank", "system", "timestamp"]
 
 
 class Piece(NamedTuple):
@@ -52,8 +52,8 @@ class Piece(NamedTuple):
 
 
 def is_folder(source: Source) -> bool:
-    """Is `source` the path of a folder?"""
-    return is_file(source) and Path(str(source)).expanduser().is_dir()
+    """Is `source` the path of a folder of Parquet parts? Parts of another kind are read as one table."""
+    return is_file(source) and all_parquet(list(parts_in(Path(str(source)).expanduser())))
 
 
 @contextmanager
@@ -93,7 +93,7 @@ def _users_in(chosen: Mapping[str, str], part: Piece) -> tuple[int, Array]:
 def pieces_of(folder: Source, columns: ColumnSpec) -> list[Piece]:
     """The pieces in which a folder of parts is read. Refuses a user who is in two parts."""
     folder = Path(folder).expanduser().resolve()
-    parts = [Piece(path, path.relative_to(folder).as_posix()) for path in parquet_parts(folder)]
+    parts = [Piece(path, name) for name, path in parts_in(folder).items()]
     rows, users = zip(*spread(_users_in, parse_columns(columns), parts, "Checking the parts", large=True), strict=True)
     everyone = np.sort(np.concatenate(users))
     if len(twice := np.unique(everyone[1:][everyone[1:] == everyone[:-1]])):
@@ -145,7 +145,7 @@ def _note_once(notes: Iterable[tuple[Piece, Sequence[str]]]) -> None:
     for first, *others in kinds.values():
         note(first + (f" Likewise in {counted(len(others), 'more part')}." if others else ""))
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #e92360b9
+# %% ../../nbs/07_experiment/04_parts.ipynb #84a3ee50
 LISTS = Folder("folder of lists", "_noverec.json", format=1, maker="`noverec rerank`")
 
 
@@ -167,7 +167,7 @@ def _rerank(job: _Job, numbered: tuple[int, Piece]) -> tuple[pd.DataFrame | None
         return lists, counts, notes
     finished, scratch = job.folders
     draft = scratch / uuid4().hex
-    lists.astype({name: "str" for name in lists if lists[name].dtype == object}).to_parquet(draft, index=False)
+    lists.astype({name: TEXT for name in lists if lists[name].dtype == object}).to_parquet(draft, index=False)
     draft.replace(finished / f"part-{number:05d}.parquet")
     return None, counts, notes
 
@@ -184,7 +184,7 @@ def rerank_parts(
 ) -> pd.DataFrame | None:
     """`reranker.apply`, part by part. Without `out`, the lists come back as one table."""
     if not is_folder(candidates):
-        raise InputError(f"{candidates} is not a folder. Pass a folder of Parquet parts, or use `reranker.apply`.")
+        raise InputError(f"{candidates} is not a folder of Parquet parts. Pass one, or use `reranker.apply`.")
     source, excluded = Path(candidates).expanduser().resolve(), item_ids_in(exclude)
     if out is not None and (
         source.is_relative_to(target := LISTS.check_destination(out)) or target.is_relative_to(source)

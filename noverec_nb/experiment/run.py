@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNPRUNED_ITEMS', 'SIGNALS', 'FOR_TARGETS', 'FOR_REPEATS', 'STRENGTH', 'SIMPLE', 'choose', 'run_experiment']
 
-# %% ../../nbs/07_experiment/18_run.ipynb #7d7e3909
+# %% ../../nbs/07_experiment/18_run.ipynb #17e34124
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -27,9 +27,9 @@ from .record import Record
 from .validation import Validation, validations
 from ..metrics.names import get_metrics
 from ..pipeline.combiners import Blend
-from ..pipeline.folders import for_rules
 from ..pipeline.pipeline import Pipeline, n_candidates
 from ..pipeline.sources import MODEL, Alone, Parts, Signals, Source
+from ..pipeline.stored import for_rules
 from ..rerank.rules import Rules
 from ..scorers.names import get_scorer
 

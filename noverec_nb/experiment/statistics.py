@@ -6,7 +6,7 @@
 __all__ = ['Measurements', 'JACKKNIFE_GROUPS', 'measure', 'means', 'Interval', 'interval', 'Pooled', 'with_jackknife',
            'standard_error', 'difference', 'errors_of', 'Verdict', 'worst_loss', 'verdict', 'compare']
 
-# %% ../../nbs/07_experiment/01_statistics.ipynb #4ec85676
+# %% ../../nbs/07_experiment/01_statistics.ipynb #27746f78
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import pandas as pd
 from scipy.special import ndtri, stdtrit
 
 from ..core.dataset import Dataset
-from ..core.ids import hash_ids
+from ..core.ids import TEXT, hash_ids
 from ..core.interfaces import Metric, average
 from ..core.kernels import Array
 from ..core.lists import Lists
@@ -98,7 +98,7 @@ def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, st
     ]
     return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
-# %% ../../nbs/07_experiment/01_statistics.ipynb #32938364
+# %% ../../nbs/07_experiment/01_statistics.ipynb #6f9a9100
 class Verdict(NamedTuple):
     """Whether accuracy stayed within the budget."""
 
@@ -157,4 +157,4 @@ def compare(
             judgement = verdict(np.asarray(values), np.asarray(against), budget) if budgeted else (None, np.nan)
             rows.append((system, reference, label, *difference(values, against), *judgement))
     columns = ["system", "reference", "metric", "difference", "low", "high", "verdict", "users_needed"]
-    return pd.DataFrame(rows, columns=columns).astype({"verdict": "str"})
+    return pd.DataFrame(rows, columns=columns).astype({"verdict": TEXT})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tune_experiment']
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #b21f1152
+# %% ../../nbs/07_experiment/19_tune.ipynb #c34554dc
 from dataclasses import replace
 
 import numpy as np
@@ -20,19 +20,16 @@ from .options import Design, Options
 from .plan import Roles, make_plan
 from .record import Record
 from .validation import validations
-from ..pipeline.folders import for_rules
 from ..pipeline.sources import Candidates
+from ..pipeline.stored import for_rules
 from ..pipeline.tuned import TunedReranker
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #10fc74e6
+# %% ../../nbs/07_experiment/19_tune.ipynb #3b6b2335
 def _protocol(inputs: Gathered, later: Gathered | None, seed: int) -> Protocol:
     if later is None:
         if len(np.unique(people(inputs.train)[inputs.test.activity > 0])) < 2:
             raise InputError("Tuning needs two or more validation users: some to choose, and others to check.")
         return Halves(inputs, seed)
-    if inputs.test.to_frame().equals(later.test.to_frame()):
-        remedy = "Pass a later period, or leave out `test` and `test_candidates`"
-        raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
     return Periods(inputs, later, seed)
 
 

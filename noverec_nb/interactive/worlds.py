@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['World', 'play', 'play_all', 'over_seeds', 'compact', 'item_vectors', 'HeldOut', 'Simulator', 'planted']
 
-# %% ../../nbs/08_interactive/02_worlds.ipynb #2138ea34
+# %% ../../nbs/08_interactive/02_worlds.ipynb #94553ff2
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,11 +15,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 from scipy.special import expit
-from threadpoolctl import threadpool_limits
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Metric, average
-from ..core.kernels import Array
+from ..core.kernels import Array, one_blas_thread
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count, check_share, counted, note
 from ..data.protocols import split_users
@@ -27,7 +26,7 @@ from ..experiment.statistics import interval, means, measure
 from .policies import Audience, Policy
 from ..scorers.svd import SVD
 
-# %% ../../nbs/08_interactive/02_worlds.ipynb #7316c47a
+# %% ../../nbs/08_interactive/02_worlds.ipynb #640621d8
 class World(ABC):
     """Users who answer lists with clicks."""
 
@@ -84,7 +83,7 @@ def play_all(
 ) -> pd.DataFrame:
     """The rows of `play`, indexed by `policy`, `seed` and `round`."""
     plays = {}
-    with threadpool_limits(1, "blas"):  # A round's matrices are too small to share out.
+    with one_blas_thread:  # A round's matrices are too small to share out.
         for seed in seeds:
             shared = world(seed)
             for name, policy in policies.items():

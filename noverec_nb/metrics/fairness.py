@@ -6,7 +6,7 @@
 __all__ = ['GROUPS', 'head_items', 'ARP', 'APLT', 'TailCoverage', 'profile_mean', 'user_groups', 'group_means', 'DeltaGAP',
            'GroupGap', 'ProviderGini', 'ProviderDisparity']
 
-# %% ../../nbs/04_metrics/09_fairness.ipynb #cba9ab1d
+# %% ../../nbs/04_metrics/09_fairness.ipynb #be473861
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset
-from ..core.ids import find
+from ..core.ids import TEXT, find
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
@@ -147,7 +147,7 @@ class GroupGap(Metric):
             raise InputError(f"{self.metric.name} has no value for each user, so it has no group gap. Try NDCG or EPC.")
         return float(np.ptp(group_means(values, user_groups(train)[lists.users])))
 
-# %% ../../nbs/04_metrics/09_fairness.ipynb #3430eb72
+# %% ../../nbs/04_metrics/09_fairness.ipynb #e1bb1592
 def _provider_pairs(providers: Source, train: Dataset) -> pd.DataFrame:
     """Each distinct `item` code and `provider` name."""
     if providers is None:
@@ -159,9 +159,9 @@ def _provider_pairs(providers: Source, train: Dataset) -> pd.DataFrame:
     others = table.frame.drop(columns=ids.name)
     if "provider" not in others and others.shape[1] != 1:
         raise InputError(f"{table.name} has no column named provider. Give it the columns item_id and provider.")
-    names = others["provider" if "provider" in others else others.columns[0]].astype("str").str.split("|")
+    names = others["provider" if "provider" in others else others.columns[0]].astype(TEXT).str.split("|")
     pairs = pd.DataFrame({"item": read_ids(ids, table), "provider": names}).explode("provider").dropna()
-    pairs = pairs.assign(item=find(train.item_ids, pairs["item"]), provider=pairs["provider"].astype("str").str.strip())
+    pairs = pairs.assign(item=find(train.item_ids, pairs["item"]), provider=pairs["provider"].astype(TEXT).str.strip())
     pairs = pairs[(pairs["item"] >= 0) & (pairs["provider"] != "")].drop_duplicates()
     if pairs.empty:
         raise InputError(f"{table.name} names a provider for none of the items. Check that it uses the same item ids.")

@@ -26,7 +26,7 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array
 from .sources import Parts
 
-# %% ../../nbs/06_pipeline/08_fitted.ipynb #f8e7d96c
+# %% ../../nbs/06_pipeline/08_fitted.ipynb #60ae1114
 _HOMES = ("core", "scorers", "rerank")
 
 
@@ -112,14 +112,14 @@ class Fitted(NamedTuple):
 
 def write_fitted(path: Path, fitted: Fitted, data: Dataset, stamp: str) -> None:
     """Save what was fitted, whole or not at all. `stamp` stands for `data`."""
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Any] = {}
     shared = {id(value): name for name, value in _shared(data).items()}
     # Distances from co-occurrence take as long to lay out as a model takes to fit.
     contents = [dict(fitted.parts.scorers), dict(fitted.parts.rerankers), vars(data).get("user_space"), fitted.batch]
     tree = _take_apart(contents, arrays, shared)
     words = json.dumps({"stamp": [_code_stamp(), stamp], "tree": tree})
     with TemporaryDirectory(prefix=".noverec-", dir=path.parent) as scratch:
-        np.savez(Path(scratch, path.name), allow_pickle=False, json=np.array(words.encode()), **arrays)
+        np.savez(Path(scratch, path.name), json=np.array(words.encode()), **arrays)
         Path(scratch, path.name).replace(path)
 
 

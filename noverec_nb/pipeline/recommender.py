@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAME_VISIT_SECONDS', 'UNKNOWN_ABSENCE_SECONDS', 'BATCH_SCORES', 'Recommender']
 
-# %% ../../nbs/06_pipeline/10_recommender.ipynb #5d1a7279
+# %% ../../nbs/06_pipeline/10_recommender.ipynb #342be05d
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ import pandas as pd
 
 from ..core.dataset import Dataset, runs_of
 from ..core.events import Events, in_seconds
-from ..core.ids import Lookup
+from ..core.ids import TEXT, Lookup
 from ..core.kernels import Array, in_parallel
 from ..core.lists import Lists, top_k
 from ..core.messages import InputError, check_choice, check_count, counted, note
@@ -29,7 +29,7 @@ from .sources import MODEL
 from ..rerank.rules import InOrder, ItemRules, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
 
-# %% ../../nbs/06_pipeline/10_recommender.ipynb #ddf1785e
+# %% ../../nbs/06_pipeline/10_recommender.ipynb #463bdb4a
 SAME_VISIT_SECONDS, UNKNOWN_ABSENCE_SECONDS = 60, 86_400
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
@@ -162,7 +162,7 @@ class Recommender(Served):
 
     @cached_property
     def _titles(self) -> Any:
-        return None if self.data.titles is None else pd.array(self.data.titles, dtype="str")
+        return None if self.data.titles is None else pd.array(self.data.titles, dtype=TEXT)
 
     def _of_users(self, users: Any) -> Requests:
         data = self.data

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVED_MODEL', 'FITTED', 'restore', 'by_name', 'Served']
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #30bf2c73
+# %% ../../nbs/06_pipeline/09_served.ipynb #445f58d5
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,9 +26,10 @@ from ..data.files import Source
 from ..data.known import load
 from ..data.read import interpreted, read
 from .fitted import Fitted, read_fitted, write_fitted
-from .folders import Folder, digest, for_rules, read_data, write_data
+from .folders import Folder, digest
 from .pipeline import Pipeline, from_json, to_json
 from .sources import Parts
+from .stored import for_rules, read_data, write_data
 from ..rerank.rules import ItemRules, Rules
 
 # %% ../../nbs/06_pipeline/09_served.ipynb #42c580f4

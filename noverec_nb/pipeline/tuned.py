@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['note_counts', 'TunedReranker']
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #e2f2229a
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #e97b6254
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..core.dataset import Dataset
-from ..core.ids import encode, find, spelling
+from ..core.ids import TEXT, encode, find, spelling
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, pick
 from ..core.messages import InputError, counted, note
@@ -26,27 +26,28 @@ from ..data.attributes import item_ids_in
 from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.gather import gather, name_sources
+from ..data.ranked import LOWEST
 from .served import Served
 from .sources import Candidates, Pool
 from ..rerank.rules import ItemRules, note_unmet
 from ..scorers.recommend import relative_popularity
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #9fd0cbf7
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #cc5b8b56
 def _with_spare(ids: pd.Index) -> pd.Index:
     return ids.append(pd.Index([ids.min() - 1 if ids.dtype.kind == "i" else ""]))
 
 
 def _like(ids: pd.Index, others: pd.Index) -> pd.Index:
     """`ids` as numbers or as text, whichever `others` are, if they can be."""
-    text = ids.astype("str")
+    text = ids.astype(TEXT)
     if others.dtype.kind in "iu":
-        return text.astype(others.dtype) if text.str.fullmatch("0|[1-9][0-9]{0,17}").all() else ids
-    return text if others.dtype == "str" else ids
+        return text.astype(others.dtype) if text.str.fullmatch("(?:0|[1-9][0-9]{0,17})").all() else ids
+    return text if others.dtype == TEXT else ids
 
 
 @kernel
 def _best_first(codes: Array, scores: Array, excluded: Array) -> tuple[Array, bool]:
-    """The places by falling score and then by code, without repeated or excluded codes; and whether two scores tie."""
+    """The places by falling score, then code, without repeats, padding or the excluded; and whether scores tie."""
     order, n, tied = np.arange(len(scores)), 0, False
     for place in range(1, len(scores)):  # Candidates mostly come in order, and then this is one pass.
         at = place
@@ -58,7 +59,7 @@ def _best_first(codes: Array, scores: Array, excluded: Array) -> tuple[Array, bo
         code, repeats = codes[candidate], 0
         for at in range(n):
             repeats += listed[at] == code
-        if not repeats and not (code < len(excluded) and excluded[code]):
+        if not repeats and scores[candidate] > LOWEST and not (code < len(excluded) and excluded[code]):
             tied |= n > 0 and scores[candidate] == scores[order[n - 1]]
             order[n], listed[n], n = candidate, code, n + 1
     return order[:n], tied
@@ -67,7 +68,7 @@ def _best_first(codes: Array, scores: Array, excluded: Array) -> tuple[Array, bo
 @kernel
 def _all_finite(values: Array) -> bool:
     for value in values:
-        if not np.isfinite(value):
+        if not value < np.inf:  # Minus infinity is padding.
             return False
     return True
 

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['app', 'main']
 
-# %% ../../nbs/09_present/13_cli.ipynb #f7c1b115
+# %% ../../nbs/09_present/13_cli.ipynb #42b91920
 import io
+import os
+import signal
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -16,7 +18,7 @@ import typer
 from .cli_lists import blend, evaluate, rerank
 from .cli_runs import recommend, run, tune
 
-# %% ../../nbs/09_present/13_cli.ipynb #eadf6720
+# %% ../../nbs/09_present/13_cli.ipynb #e58dae8b
 app = typer.Typer(
     help="How much more novelty, diversity and coverage can a recommender have without losing accuracy?",
     no_args_is_help=True,
@@ -49,4 +51,10 @@ def main() -> None:
     """The `noverec` program."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # Ids come back as typed, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")
-    app(prog_name="noverec")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Tidy up as after Ctrl-C.
+    try:
+        app(prog_name="noverec")
+    except SystemExit as leaving:
+        if leaving.code == 130:  # Ctrl-C: do not wait for threads that are still at work.
+            os._exit(130)
+        raise

@@ -28,7 +28,7 @@ from noverec_nb.present.cli_settings import (
 )
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/11_cli_lists.ipynb #c7b5602d
+# %% ../../nbs/09_present/11_cli_lists.ipynb #2b0df12b
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -109,8 +109,7 @@ def _rerank_by_method(settings: dict[str, Any]) -> None:
 def _rerank_by_run(settings: dict[str, Any]) -> None:
     from noverec_nb.data.attributes import is_table_name
     from noverec_nb.experiment.parts import is_folder, rerank_parts
-    from noverec_nb.experiment.record import TABLES
-    from noverec_nb.experiment.serving import open_model
+    from noverec_nb.experiment.serving import files_behind, open_model
     from noverec_nb.pipeline.tuned import TunedReranker
     from noverec_nb.present.files import check_output, write_table
 
@@ -119,16 +118,7 @@ def _rerank_by_run(settings: dict[str, Any]) -> None:
     candidates, out, items, train = (settings[name] for name in ["candidates", "out", "items", "train"])
     as_parts = is_folder(candidates) and out is not None and (Path(out).is_dir() or not is_table_name(str(out)))
     if not as_parts:
-        check_output(
-            out,
-            [
-                candidates,
-                items,
-                train,
-                *(settings["exclude"] or []),
-                *(Path(settings["run"], f"{name}.csv") for name in TABLES),
-            ],
-        )
+        check_output(out, [candidates, items, train, *(settings["exclude"] or []), *files_behind(settings["run"], out)])
     if settings["scheduler"] is not None and not is_folder(candidates):
         raise InputError("--scheduler shares out the parts of a folder, and the candidates are one file. Drop it.")
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['RANK_AWARE', 'BEYOND', 'FIGURES', 'Canvas', 'groups_by', 'Kind', 'figures_of', 'png', 'draw']
 
-# %% ../../nbs/09_present/02_figures.ipynb #fed686d6
+# %% ../../nbs/09_present/02_figures.ipynb #188479aa
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -273,7 +274,7 @@ def _sensitivity(canvas: Canvas) -> None:
         ax.set(xlabel="Change in the signal's weight", ylabel=label)
     canvas.legend()
 
-# %% ../../nbs/09_present/02_figures.ipynb #408a798f
+# %% ../../nbs/09_present/02_figures.ipynb #1ac1b64f
 def groups_by(run: Record, by: str) -> pd.DataFrame:
     """The rows of the run's groups that are by "window", "situation" or "taste"."""
     # A folder of format 1 has only groups by taste, and no column to say so.
@@ -339,10 +340,13 @@ def figures_of(run: Record) -> list[str]:
     return [name for name, kind in FIGURES.items() if kind.suits(run)]
 
 
+_DRAWING = threading.RLock()  # matplotlib's settings are the whole process's.
+
+
 @contextmanager
 def _drawn(run: Record, name: str, narrow: bool) -> Iterator[Figure]:
     check_choice("name", name, figures_of(run))
-    with mpl.rc_context(THEME):  # Ticks are made when first rendered, so that must happen inside too.
+    with _DRAWING, mpl.rc_context(THEME):  # Ticks are made when first rendered, so that must happen inside too.
         canvas = Canvas(run, narrow)
         FIGURES[name].draw(canvas)
         yield canvas.figure

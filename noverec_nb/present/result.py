@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'run', 'tune']
 
-# %% ../../nbs/09_present/05_result.ipynb #ff3f6fd9
+# %% ../../nbs/09_present/05_result.ipynb #f99022e8
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from html import escape
@@ -31,15 +31,15 @@ from ..experiment.run import run_experiment
 from ..experiment.serving import Model, pipeline_in, suited
 from ..experiment.summary import summary
 from ..experiment.tune import tune_experiment
+from ..pipeline.folders import read_json
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.recommender import Recommender
 from ..pipeline.tuned import TunedReranker
 from .figures import draw, figures_of, png
-from .files import note_formulas
 from .report import headline, render
 from ..rerank.rules import Rules
 
-# %% ../../nbs/09_present/05_result.ipynb #5d766be5
+# %% ../../nbs/09_present/05_result.ipynb #aeb0b1d5
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -85,20 +85,29 @@ class Result(Record):
         """
         return draw(self, name)
 
-    def save(self, folder: str | PathLike[str]) -> Path:
+    def _write_report(self, folder: Path) -> None:
+        (folder / "figures").mkdir()
+        names, wide, narrow = figures_of(self), {}, {}
+        for done, name in enumerate(names, start=1):
+            wide[name], narrow[name] = png(self, name), png(self, name, narrow=True)
+            (folder / "figures" / f"{name}.png").write_bytes(wide[name])
+            progress("Drawing", done, len(names))
+        (folder / "report.html").write_text(render(self, wide, narrow), encoding="utf-8")
+
+    def save(
+        self,
+        folder: str | PathLike[str],
+        keep_other: bool = False,  # If `folder` holds a run on other data, keep that under a numbered name
+    ) -> Path:
         """Write the run folder, whole or not at all, and return the path of its report."""
-        with RUN.replacing(folder) as draft:
-            note_formulas(
-                pd.concat([table[["user_id", "item_id"]] for table in (self.lists, self.heldout)]),
-                "import the run's CSV files as text",
-            )
-            (draft / "figures").mkdir()
-            names, wide, narrow = figures_of(self), {}, {}
-            for done, name in enumerate(names, start=1):
-                wide[name], narrow[name] = png(self, name), png(self, name, narrow=True)
-                (draft / "figures" / f"{name}.png").write_bytes(wide[name])
-                progress("Drawing", done, len(names))
-            (draft / "report.html").write_text(render(self, wide, narrow), encoding="utf-8")
+        path = Path(folder).expanduser()
+        other = RUN.is_at(path) and read_json(path / RUN.manifest)["data"]["checksum"] != self.info["data"]["checksum"]
+        with RUN.replacing(folder, self.sources, keep_earlier=keep_other and other) as draft:
+            try:
+                self._write_report(draft)
+            except Exception:  # The tables are worth keeping without it.
+                self.write(draft)
+                raise
             self.write(draft)
         return Path(folder, "report.html")
 

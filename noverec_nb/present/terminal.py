@@ -25,7 +25,7 @@ from ..core.messages import InputError, on_progress
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../nbs/09_present/10_terminal.ipynb #cc775ced
+# %% ../../nbs/09_present/10_terminal.ipynb #2966cca9
 def printable(text: object) -> str:
     """`text` with its control characters, other than line ends, written as escapes."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], str(text))
@@ -71,19 +71,19 @@ def command() -> Iterator[None]:
     except BrokenPipeError:  # The reader, such as `head`, has had enough; Typer ends quietly.
         raise
     except (InputError, OSError) as error:
-        print(f"error: {printable(error)}", file=sys.stderr)
+        print(f"error: {printable(error)}", *map(printable, getattr(error, "__notes__", [])), file=sys.stderr)
         raise typer.Exit(2) from None
     finally:
         logger.removeHandler(notes)
 
-# %% ../../nbs/09_present/10_terminal.ipynb #d952ad3b
+# %% ../../nbs/09_present/10_terminal.ipynb #1a6f745a
 Columns = Annotated[
     str | None,
     typer.Option(
         metavar="ROLE=NAME,...",
         help="Columns with unusual names, as in user=Kunde,item=Artikel. Without a header, give numbers from 1. "
-        "The roles are user, item, rating, timestamp, event, quantity, label, score, rank, system, title and genres; "
-        "rating= ignores ratings.",
+        "The roles are user, item, rating, timestamp, event, quantity, label, score, distance, rank, system, title and "
+        "genres; rating= ignores ratings.",
     ),
 ]
 Dates = Annotated[

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['explain']
 
-# %% ../../nbs/05_rerank/12_explain.ipynb #bcc2f151
+# %% ../../nbs/05_rerank/12_explain.ipynb #98cea990
 import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset
+from ..core.ids import TEXT
 from ..core.interfaces import Reranker
 from ..core.lists import Lists
 from .greedy import Greedy
 from .shared import item_names, phrase
 
-# %% ../../nbs/05_rerank/12_explain.ipynb #6ed4865f
+# %% ../../nbs/05_rerank/12_explain.ipynb #42f2211e
 def explain(reranker: Reranker, candidates: Lists, train: Dataset, k: int = 10) -> pd.DataFrame:
     """Re-rank `candidates`, and give one row for each listed item that says why it is there."""
     reranker = reranker.fitted(train)
@@ -47,5 +48,5 @@ def explain(reranker: Reranker, candidates: Lists, train: Dataset, k: int = 10) 
         relevance_term=terms[0],
         diversity_term=terms[1],
         displaced=candidates.item_ids[displaced],
-        reason=pd.array(phrase(opening, ending, ".").astype(object), dtype="str"),
+        reason=pd.array(phrase(opening, ending, ".").astype(object), dtype=TEXT),
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCALES', 'Gain', 'standardise', 'stretch', 'Trace', 'Greedy']
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #089098db
+# %% ../../nbs/05_rerank/01_greedy.ipynb #d1900a25
 import hashlib
 import inspect
 import sys
@@ -20,10 +20,11 @@ from numba.extending import is_jitted, register_jitable
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
-from ..core.kernels import Array, inner_kernel, kernel, over_rows
+from ..core.kernels import LEAN, Array, inner_kernel, kernel, over_rows
 from ..core.limits import closed_places
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..core.scaling import tame
 from .shared import need_train, phrase
 
 # %% ../../nbs/05_rerank/01_greedy.ipynb #2e2cbbca
@@ -118,7 +119,7 @@ def _rescale(scores: Array, scale: int, out: Array) -> None:
         for place in range(len(scores)):
             out[place] = scores[place]
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #25cc36d1
+# %% ../../nbs/05_rerank/01_greedy.ipynb #762aeefc
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -141,6 +142,7 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
         width = all_items.shape[1]
         work, relevance, gains = np.empty(shape), np.empty(width), np.empty(width)
         taken_by = np.full(width + 1, -1)
+        tamed = np.empty(width)
         if limits is not None:  # Without limits, numba leaves these branches out.
             counts = np.zeros(len(limits.most), np.int32)
         for row in range(start, stop):
@@ -152,6 +154,9 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
             if n == 0:
                 continue
             items, scores, out = all_items[row, :n], all_scores[row, :n], gains[:n]
+            if scale != _RAW:
+                tame(scores, tamed)
+                scores = tamed[:n]
             _rescale(scores, scale, relevance)
             work.fill(0)
             for rank in range(min(places.shape[1], n)):
@@ -168,8 +173,7 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
 
     if not compiled:
         return loop
-    lean = {"_nrt": False, "forceinline": True} if cached else {}  # As `inner_kernel`: our own gains create no array.
-    register_jitable(error_model="numpy", **lean)(gain)
+    register_jitable(error_model="numpy", **(LEAN if cached else {}))(gain)  # Our own gains create no array.
     loop.__qualname__, loop.__module__ = f"loop_{gain.__qualname__}", loop.__module__ if cached else "__main__"
     return kernel(loop)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['need_train', 'need_space', 'unit_scores', 'phrase', 'item_names', 'distance_reasons', 'toy', 'spell']
 
-# %% ../../nbs/05_rerank/00_shared.ipynb #f0af4de3
+# %% ../../nbs/05_rerank/00_shared.ipynb #00b16965
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from ..core.dataset import Dataset
+from ..core.ids import TEXT
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError
+from ..core.scaling import tame
 from ..core.similarity import Space, similarities
 from ..metrics.example import example
 
-# %% ../../nbs/05_rerank/00_shared.ipynb #2ada331a
+# %% ../../nbs/05_rerank/00_shared.ipynb #865b7004
 def need_train(train: Dataset, what: str) -> None:
     """Refuse an empty `train`; `what` says who needs it."""
     if not len(train.population):
@@ -36,12 +38,13 @@ def need_space(train: Dataset, distance: str, what: str) -> Space:
 @kernel
 def _to_unit(items: Array, scores: Array, padding: float, out: Array) -> None:
     for row in range(len(items)):
+        tame(scores[row], out[row])
         low, high = np.inf, -np.inf
         for place in range(items.shape[1]):
             if items[row, place] >= 0:
-                low, high = min(low, scores[row, place]), max(high, scores[row, place])
+                low, high = min(low, out[row, place]), max(high, out[row, place])
         for place in range(items.shape[1]):
-            scaled = (scores[row, place] - low) / (high - low) if high > low else 1.0
+            scaled = (out[row, place] - low) / (high - low) if high > low else 1.0
             out[row, place] = scaled if items[row, place] >= 0 else padding
 
 
@@ -51,15 +54,17 @@ def unit_scores(candidates: Lists, padding: float = np.nan) -> Array:
     _to_unit(candidates.items, candidates.scores, padding, out)
     return out
 
-# %% ../../nbs/05_rerank/00_shared.ipynb #d645e22a
+# %% ../../nbs/05_rerank/00_shared.ipynb #5258f8e9
 def phrase(*parts: Any) -> Array:
     """Join texts and arrays, element by element."""
-    return reduce(np.strings.add, (np.asarray(part).astype(np.dtypes.StringDType()) for part in parts))
+    arrays = [np.asarray(part) for part in parts]
+    words = [each if each.dtype == object else each.astype(str).astype(object) for each in arrays]
+    return np.asarray(reduce(lambda start, rest: np.asarray(start + rest, object), words))
 
 
 def item_names(train: Dataset) -> Array:
     """Each item's title, or "item" and its id where it has none."""
-    ids = phrase("item ", train.item_ids.astype("str").to_numpy(dtype=object))
+    ids = phrase("item ", train.item_ids.astype(TEXT).to_numpy(dtype=object))
     return ids if train.titles is None else np.where(train.titles == "", ids, phrase(train.titles))
 
 
@@ -85,7 +90,7 @@ def distance_reasons(lists: Lists, train: Dataset, distance: str, reach: int = 0
     apart = "it has nothing in common with the items " + ("just above it" if reach else "above it")
     return np.where(closest < 0, "", np.where(alike == 0, apart, nearest))
 
-# %% ../../nbs/05_rerank/00_shared.ipynb #83bda400
+# %% ../../nbs/05_rerank/00_shared.ipynb #5533a387
 def toy() -> tuple[Lists, Dataset]:
     """The candidates and the training data of the table above."""
     candidates, train, _ = example("abcde")
@@ -94,4 +99,4 @@ def toy() -> tuple[Lists, Dataset]:
 
 def spell(lists: Lists) -> str:
     """The listed items' ids run together, such as "adb"."""
-    return "".join(lists.to_frame()["item_id"].astype("str"))
+    return "".join(lists.to_frame()["item_id"].astype(TEXT))

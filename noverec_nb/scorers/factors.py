@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = ['PLSA', 'IALS']
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #62d23584
+# %% ../../nbs/03_scorers/10_factors.ipynb #5f998ed1
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
-from threadpoolctl import threadpool_limits
 
 from ..core.dataset import Dataset, Histories
 from ..core.interfaces import Scorer
-from ..core.kernels import Array, kernel, over_rows
+from ..core.kernels import Array, kernel, one_blas_thread, over_rows
 from ..core.messages import InputError, check_count
 from .walks import check_strength
 
@@ -78,7 +77,7 @@ class PLSA(Scorer):
         """p(i|u)."""
         return np.asarray(self.user_factors(histories) @ self.item_factors_.T, np.float32)
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #2d0281a5
+# %% ../../nbs/03_scorers/10_factors.ipynb #e8636b7e
 class IALS(Scorer):
     """Matrix factorisation for implicit feedback, through the `implicit` library."""
 
@@ -106,7 +105,7 @@ class IALS(Scorer):
         check_count("rounds", self.rounds)
         check_count("seed", self.seed, least=0)
         model = self._model()
-        with threadpool_limits(1, "blas"):  # implicit runs threads of its own.
+        with one_blas_thread:  # implicit runs threads of its own.
             model.fit(sparse.csr_matrix(data.matrix), show_progress=False)
         self.item_factors_ = model.item_factors
         self.__dict__.pop("_solver", None)
@@ -117,7 +116,7 @@ class IALS(Scorer):
             from implicit.cpu.als import AlternatingLeastSquares
         except ImportError as error:
             raise InputError("iALS needs the `implicit` library. Install noverec_nb with its `als` extra.") from error
-        with threadpool_limits(1, "blas"):
+        with one_blas_thread:
             return AlternatingLeastSquares(
                 factors=self.factors,
                 regularization=self.reg,

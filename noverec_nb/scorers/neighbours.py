@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['nearest', 'ItemKNN', 'UserKNN']
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #b4e93802
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #57759570
 from typing import Self
 
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
@@ -20,7 +19,7 @@ from ..core.messages import check_count
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 from .recommend import user_blocks
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #0aab10e9
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #e814e9cd
 @kernel
 def _nearest(
     start: int, stop: int, left: tuple[Array, ...], right: tuple[Array, ...], columns: Array, best: Array
@@ -42,7 +41,7 @@ def _nearest(
         held = 0
         for word in range(len(marks)):
             while marks[word]:
-                column = 64 * word + trailing_zeros(marks[word])
+                column = 64 * word + int(np.log2(np.uint64(marks[word] & -marks[word])))  # The lowest bit
                 touched[held], sums[held], total[column] = column, total[column], 0
                 marks[word] &= marks[word] - 1
                 held += 1

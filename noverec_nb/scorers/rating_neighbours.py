@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shared_cosines', 'RatingUserKNN', 'RatingItemKNN', 'RatingContentKNN']
 
-# %% ../../nbs/03_scorers/13_rating_neighbours.ipynb #db16297b
+# %% ../../nbs/03_scorers/13_rating_neighbours.ipynb #d1a28e64
 from abc import abstractmethod
 from collections.abc import Callable
 
@@ -14,6 +14,7 @@ import pandas as pd
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
+from ..core.ids import TEXT
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.messages import InputError, check_choice, check_count, counted, note
 from .linear import csr_parts, dense_product, unit_rows
@@ -161,7 +162,7 @@ class RatingItemKNN(_Neighbours):
     def _means(self, histories: Histories, items: Array) -> Array:
         return self._walk(lambda rows: self._nearest(items[rows]), len(items), self._matrix(histories).T.tocsr()).T
 
-# %% ../../nbs/03_scorers/13_rating_neighbours.ipynb #dcc57d51
+# %% ../../nbs/03_scorers/13_rating_neighbours.ipynb #915b0731
 class RatingContentKNN(RatingItemKNN):
     """The user's mean rating of the items that are nearest in genres and year."""
 
@@ -181,7 +182,7 @@ class RatingContentKNN(RatingItemKNN):
             raise InputError(f"Content kNN needs item features, and {data.name} has none. Pass an items file.")
         if not self.years > 0:
             raise InputError(f"`years` is {self.years!r}. Pass a positive number.")
-        titles = pd.Series("" if data.titles is None else data.titles, range(data.n_items), dtype="str")
+        titles = pd.Series("" if data.titles is None else data.titles, range(data.n_items), dtype=TEXT)
         years = titles.str.extract(r"\(([0-9]{4})\)\s*$")[0].astype(float)
         if years.isna().all():
             note("No title ends in a year, so content kNN compares features alone.")

@@ -1,0 +1,66 @@
+"""The package works on the lowest versions that it states, and beside RecTools."""
+
+import configparser
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from conftest import require
+from peer_envs import peer_python
+
+import noverec_nb as nr
+
+ROOT = Path(__file__).parents[1]
+
+
+def requirements():
+    settings = configparser.ConfigParser()
+    settings.read(ROOT / "settings.ini")
+    return " ".join(settings["DEFAULT"]["requirements"].split())
+
+
+# pip must find versions that suit both our requirements and those of RecTools.
+INSTALLS = {
+    "lowest": re.sub(r">=([0-9.]+)\S*", r"==\1", requirements()),
+    "beside-rectools": f"{requirements()} rectools==0.19.0",
+}
+
+
+def run_in(name, *arguments):
+    """Run Python in that environment, with this checkout's package."""
+    require(os.environ.get("NOVEREC_PEERS") == "1", "installs another environment; set NOVEREC_PEERS=1 to run")
+    python = peer_python(name, [f"{INSTALLS[name]} pytest hypothesis"])
+    settings = {"PYTHONPATH": str(ROOT), "NUMBA_CACHE_DIR": str(python.parents[1] / "kernels")}
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST")}
+    done = subprocess.run([python, *arguments], cwd=ROOT, env=inherited | settings, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-5000:] + done.stderr[-5000:]
+
+
+@pytest.mark.parametrize("name", INSTALLS)
+def test_the_main_job_and_the_quick_tests(name, tmp_path):
+    run_in(name, "-c", "from noverec_nb.present.cli import main; main()", "run", "--out", tmp_path / "run")
+    theirs, ours = nr.Result.load(tmp_path / "run"), nr.run()
+    assert theirs.verdict == ours.verdict == "kept"
+    accuracy = [each.metrics.query("system == 'accurate'")["NDCG@10"] for each in [theirs, ours]]
+    pd.testing.assert_series_equal(*accuracy, rtol=0.03)
+    quiet = ["-q", "--show-capture=no", "-o", "addopts=", "-p", "no:cacheprovider"]
+    run_in(name, "-m", "pytest", *quiet, "--basetemp", tmp_path / "tests", "@tests/quick.txt")
+
+
+def test_the_guides_rectools_model_gives_the_lists_of_our_puresvd():
+    cells = json.loads((ROOT / "nbs/10_guides/03_your_lists.ipynb").read_text(encoding="utf-8"))["cells"]
+    (shown,) = [source for cell in cells if "class RecToolsSVD" in (source := "".join(cell["source"]))]
+    check = """
+ours = nr.run(data, model="svd:factors=32", min_item=30)
+theirs, own = (each.lists.query("system == 'accurate'")["item_id"].to_numpy() for each in [from_rectools, ours])
+assert (theirs == own).mean() > 0.99
+"""
+    run_in(
+        "beside-rectools",
+        "-c",
+        f"import numpy as np, pandas as pd, noverec_nb as nr\ndata = nr.load()\n{shown}\n{check}",
+    )
