@@ -40,6 +40,10 @@ def covering_cases():
 
 @pytest.mark.parametrize("options", list(covering_cases()), ids=str)
 def test_a_pair_of_options(shop, options):
+    if {"model", "preset"} <= options.keys():
+        with pytest.raises(nr.InputError, match="Drop one"):
+            nr.run(*shop, **options)
+        options = {name: value for name, value in options.items() if name != "model"}
     result = nr.run(*shop, **options)
     names = figures_of(result)
     for name in names:

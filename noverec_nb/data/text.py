@@ -50,7 +50,7 @@ def decoded(data: bytes, name: str) -> tuple[bytes, str]:
             )
     return data if data.endswith(b"\n") else data + b"\n", encoding
 
-# %% ../../nbs/02_data/16_text.ipynb #a3e88812
+# %% ../../nbs/02_data/16_text.ipynb #b2df6aed
 _COLONS = "\x1f"  # Stands in for MovieLens's "::", since parsers take one character.
 _DELIMITERS = ["\t", ";", _COLONS, ",", "|", " "]
 
@@ -72,9 +72,9 @@ def _shape(cell: str) -> str:
     return re.sub("[0-9]+", "0", cell)
 
 
-def _is_like(cells: list[str], below: list[list[str]]) -> bool:
-    """Does a cell have digits where the cell below has, as u1 above u2? Or do other rows repeat its word?"""
-    others = [row for row in below if len(row) == len(cells) and row != cells]
+def _is_like(cells: list[str], rows: list[list[str]]) -> bool:
+    """Does a cell have digits where that of the next row has, as u1 above u2? Or do other rows repeat its word?"""
+    others = [row for row in rows if len(row) == len(cells) and row != cells]
     for cell, column in zip(cells, zip(*others, strict=True), strict=False):
         if "0" in _shape(cell) and not cell.isdigit() and _shape(cell) == _shape(column[0]):
             return True
@@ -97,7 +97,10 @@ def _find_header(lines: list[str], chosen: Mapping[str, str]) -> tuple[int, str,
         likely = (worded and len(found) > 1) or (at == first and bool(ids) and (worded or found.get("item_id") == 0))
         # A row of data may hold a word such as "book", but hardly "book_id", or words for both a user and an item.
         sure = any(re.search("..id$", name) for name in ids) or (worded and len(ids) == 2)
-        if sure or (likely and not _is_like(cells, [_cells(filled[n], delimiter) for n in filled if n > at])):
+        if sure or (
+            likely
+            and not _is_like(cells, [_cells(filled[n], delimiter) for n in sorted(filled, key=lambda n: n <= at)])
+        ):
             headers.append((delimiter != " ", len(found), -at, delimiter))
     delimiter = _sniff([line[:500] for line in filled.values()][-20:])
     if headers and (max(headers)[0] or delimiter in " ,"):

@@ -26,7 +26,7 @@ from ..experiment.statistics import interval, means, measure
 from .policies import Audience, Policy
 from ..scorers.svd import SVD
 
-# %% ../../nbs/08_interactive/02_worlds.ipynb #640621d8
+# %% ../../nbs/08_interactive/02_worlds.ipynb #172c0214
 class World(ABC):
     """Users who answer lists with clicks."""
 
@@ -83,7 +83,7 @@ def play_all(
 ) -> pd.DataFrame:
     """The rows of `play`, indexed by `policy`, `seed` and `round`."""
     plays = {}
-    with one_blas_thread:  # A round's matrices are too small to share out.
+    with one_blas_thread():  # A round's matrices are too small to share out.
         for seed in seeds:
             shared = world(seed)
             for name, policy in policies.items():

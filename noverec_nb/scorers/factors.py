@@ -77,7 +77,7 @@ class PLSA(Scorer):
         """p(i|u)."""
         return np.asarray(self.user_factors(histories) @ self.item_factors_.T, np.float32)
 
-# %% ../../nbs/03_scorers/10_factors.ipynb #e8636b7e
+# %% ../../nbs/03_scorers/10_factors.ipynb #37b37296
 class IALS(Scorer):
     """Matrix factorisation for implicit feedback, through the `implicit` library."""
 
@@ -105,7 +105,7 @@ class IALS(Scorer):
         check_count("rounds", self.rounds)
         check_count("seed", self.seed, least=0)
         model = self._model()
-        with one_blas_thread:  # implicit runs threads of its own.
+        with one_blas_thread():  # implicit runs threads of its own.
             model.fit(sparse.csr_matrix(data.matrix), show_progress=False)
         self.item_factors_ = model.item_factors
         self.__dict__.pop("_solver", None)
@@ -116,7 +116,7 @@ class IALS(Scorer):
             from implicit.cpu.als import AlternatingLeastSquares
         except ImportError as error:
             raise InputError("iALS needs the `implicit` library. Install noverec_nb with its `als` extra.") from error
-        with one_blas_thread:
+        with one_blas_thread():
             return AlternatingLeastSquares(
                 factors=self.factors,
                 regularization=self.reg,
