@@ -33,7 +33,7 @@ INSTALLS = {
 def run_in(name, *arguments):
     """Run Python in that environment, with this checkout's package."""
     require(os.environ.get("NOVEREC_PEERS") == "1", "installs another environment; set NOVEREC_PEERS=1 to run")
-    python = peer_python(name, [f"{INSTALLS[name]} pytest hypothesis"])
+    python = peer_python(name, [f"{INSTALLS[name]} pytest hypothesis ipywidgets"])
     settings = {"PYTHONPATH": str(ROOT), "NUMBA_CACHE_DIR": str(python.parents[1] / "kernels")}
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("PYTEST")}
     done = subprocess.run([python, *arguments], cwd=ROOT, env=inherited | settings, capture_output=True, text=True)
@@ -47,7 +47,7 @@ def test_the_main_job_and_the_quick_tests(name, tmp_path):
     assert theirs.verdict == ours.verdict == "kept"
     accuracy = [each.metrics.query("system == 'accurate'")["NDCG@10"] for each in [theirs, ours]]
     pd.testing.assert_series_equal(*accuracy, rtol=0.03)
-    quiet = ["-q", "--show-capture=no", "-o", "addopts=", "-p", "no:cacheprovider"]
+    quiet = ["-q", "--disable-warnings", "--show-capture=no", "-o", "addopts=", "-p", "no:cacheprovider"]
     run_in(name, "-m", "pytest", *quiet, "--basetemp", tmp_path / "tests", "@tests/quick.txt")
 
 

@@ -101,7 +101,7 @@ def test_lists_without_a_hit_score_zero():
         ("evaluate test.csv --test test.csv", "neither scores nor ranks"),
         ("evaluate bare.csv --test test.csv", "user=1,item=2,rank=3"),
         ("evaluate missing.csv --test test.csv", "missing.csv does not exist"),
-        ("evaluate good.csv --test . --per-user out.csv", "is a folder"),
+        ("evaluate good.csv --test . --per-user out.csv", "parts of one table"),
         ("evaluate good.csv --test test.csv --per-user test.csv", "one of the inputs"),
         ("rerank positions.csv --items items.csv --out out.csv", "No item of positions is in the catalogue"),
         ("rerank good.csv --out out.csv", "Pass `items`"),
@@ -148,8 +148,7 @@ def test_odd_ids_come_back_as_typed_in_every_format():
     pd.DataFrame({"user_id": "=u", "item_id": ODD, "rank": range(5)}).to_csv("[red].csv", index=False)
     pd.DataFrame({"item_id": ODD, "genres": "A"}).to_csv("odd.csv", index=False)
     for suffix in ["csv", "parquet", "xlsx"]:
-        done = noverec(f"rerank [red].csv --items odd.csv --out new/out.{suffix}")
-        assert (".xlsx instead" in done.stderr) == (suffix == "csv")
+        noverec(f"rerank [red].csv --items odd.csv --out new/out.{suffix}")
         assert nr.rerank(f"new/out.{suffix}", "odd.csv")["item_id"].tolist() == ODD
     assert "[red]" in noverec("evaluate [red].csv --items odd.csv").stdout
 

@@ -11,6 +11,7 @@ from openpyxl import load_workbook
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.core.ids import TEXT
 from noverec_nb.pipeline.served import FITTED
 from noverec_nb.present import result as result_module
 from noverec_nb.present.cli import app
@@ -162,7 +163,7 @@ def test_tune_prints_json_and_saves_lists(made, tmp_path):
 def format_1(tmp_path):
     """A run folder, less its report and figures, and the lists that its systems served. Commit 412764c wrote both."""
     shutil.unpack_archive(Path(__file__).with_name("format-1.zip"), tmp_path)
-    return tmp_path / "run", pd.read_csv(tmp_path / "served.csv")
+    return tmp_path / "run", pd.read_csv(tmp_path / "served.csv", dtype={"user_id": TEXT})
 
 
 def test_a_folder_of_format_1_opens_whole_and_is_not_changed(format_1, tmp_path):

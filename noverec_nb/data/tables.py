@@ -26,7 +26,7 @@ from .columns import COUNTS, USUAL, ColumnSpec, match_roles, parse_columns, plai
 from .files import Source, Table, is_file, open_table
 from .values import NULL_WORDS, as_lists, read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/05_tables.ipynb #6bdafa78
+# %% ../../nbs/02_data/05_tables.ipynb #c0cff4af
 _EXTRA = ("event", "quantity", "label")  # Roles that a log without a header has only if they are named
 NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 
@@ -34,7 +34,7 @@ NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 def mostly(frame: pd.DataFrame, pattern: str) -> bool:
     """Do most of the first cells of each column match? One that does not is then an error, not a change of kind."""
     head = frame.head(50).astype(TEXT)
-    return all(cells.str.strip().str.fullmatch(f"(?:{pattern})").mean() >= 0.5 for _, cells in head.items())
+    return all(cells.str.strip().str.fullmatch(f"(?:{pattern})", na=False).mean() >= 0.5 for _, cells in head.items())
 
 
 def _blank(cells: pd.Series) -> bool:

@@ -36,7 +36,7 @@ def _refuse(bad: Array | pd.Series, cells: pd.Series, place: Place, cause: str) 
         cell = "" if cells.iloc[[at]].isna().all() and cells.dtype.kind != "f" else str(cells.iloc[at]).strip()
         raise InputError(f"{place(at)}: {repr(cell[:60]) if cell else 'an empty cell'} {cause}")
 
-# %% ../../nbs/02_data/03_values.ipynb #f4bce72e
+# %% ../../nbs/02_data/03_values.ipynb #53e868f0
 NULLS = ["", "NULL", "\\N", "#N/A"]
 NULL_WORDS = ["NA", "N/A", "<NA>", "NaN", "nan", "null", "(null)", "None"]
 FORMULA_ID = r"(?s:'*(?:=|[-+@].*[\]\[(){}|!]))"  # How such an id starts, after any apostrophes
@@ -48,7 +48,7 @@ def id_in_csv(ids: pd.Series) -> pd.Series:
     if ids.dtype.kind in "iuf":
         return ids
     text = ids.astype(TEXT)
-    return text.mask(text.str.match(FORMULA_ID), "'" + text)
+    return text.mask(text.str.match(FORMULA_ID, na=False), "'" + text)
 
 
 def _written_out(text: str) -> str | None:

@@ -22,7 +22,7 @@ from ..data.values import id_in_csv
 from ..pipeline.folders import check_writable, numbered_beside
 from .terminal import printable
 
-# %% ../../nbs/09_present/09_files.ipynb #39ecceac
+# %% ../../nbs/09_present/09_files.ipynb #fde397a0
 _FORMULA = r"\s*[=+\-@]|[\t\r]"
 
 
@@ -32,7 +32,7 @@ def _is_id(column: object) -> bool:
 
 def _defused(cells: pd.Series) -> pd.Series:
     text = cells.astype(TEXT)
-    risky = text.str.match(f"(?:{_FORMULA})") & ~text.str.fullmatch(r"[+-]?[0-9.]+(e[+-]?[0-9]+)?")
+    risky = text.str.match(f"(?:{_FORMULA})", na=False) & ~text.str.fullmatch(r"[+-]?[0-9.]+(e[+-]?[0-9]+)?", na=False)
     return text.mask(risky, "'" + text)
 
 
