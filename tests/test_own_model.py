@@ -269,7 +269,7 @@ def test_a_fit_that_cannot_be_read_is_made_again(shop_run, tmp_path, monkeypatch
         monkeypatch.setattr(fitted, "_code_stamp", lambda: "other")
     with collect_notes() as notes:
         assert nr.Recommender.load(path.parent).recommend().equals(recommender.recommend())
-    assert "fitted again" in notes[0]
+    assert "fitted again" in notes[-1]
 
 
 def test_a_damaged_or_newer_model_is_refused(tuned, tmp_path):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROWS_AT_ONCE', 'LISTS', 'Piece', 'is_folder', 'pieces_of', 'rerank_parts', 'read_parts']
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #7c32e0f6
+# %% ../../nbs/07_experiment/04_parts.ipynb #a91f6ad8
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -28,7 +28,7 @@ from ..core.messages import InputError, collect_notes, counted, note
 from ..core.requests import Requests
 from ..data.attributes import item_ids_in
 from ..data.columns import ColumnSpec, match_roles, parse_columns, plain
-from ..data.files import Source, Table, all_parquet, arrow_table, is_file, parts_in
+from ..data.files import Source, Table, arrow_table, is_file, is_parquet, parts_in
 from ..data.gather import Gathered, gather
 from ..data.ranked import Packed
 from ..data.tables import find_columns, open_tables
@@ -37,7 +37,7 @@ from .execution import on_cluster, spread
 from ..pipeline.folders import Folder
 from ..pipeline.tuned import TunedReranker, note_counts
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #eb67c619
+# %% ../../nbs/07_experiment/04_parts.ipynb #5b302245
 ROWS_AT_ONCE = 4_000_000
 _ROLES = ["user_id", "item_id", "score", "distance", "rank", "system", "timestamp"]
 
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
 
 def is_folder(source: Source) -> bool:
     """Is `source` the path of a folder of Parquet parts? Parts of another kind are read as one table."""
-    return is_file(source) and all_parquet(list(parts_in(Path(str(source)).expanduser())))
+    return is_file(source) and any(map(is_parquet, parts_in(Path(str(source)).expanduser())))
 
 
 @contextmanager
@@ -94,6 +94,10 @@ def pieces_of(folder: Source, columns: ColumnSpec) -> list[Piece]:
     """The pieces in which a folder of parts is read. Refuses a user who is in two parts."""
     folder = Path(folder).expanduser().resolve()
     parts = [Piece(path, name) for name, path in parts_in(folder).items()]
+    if others := [part.name for part in parts if not is_parquet(part.name)]:
+        raise InputError(
+            f"{folder.name} holds {others[0]} beside its Parquet parts. Move it, or start its name with _."
+        )
     rows, users = zip(*spread(_users_in, parse_columns(columns), parts, "Checking the parts", large=True), strict=True)
     everyone = np.sort(np.concatenate(users))
     if len(twice := np.unique(everyone[1:][everyone[1:] == everyone[:-1]])):
