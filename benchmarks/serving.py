@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -56,15 +57,18 @@ def default_run(given: Arrays) -> Call:
 
 
 def _tuned(given: Arrays) -> Any:
-    """A bold rung of a tuning with all four kinds of rule."""
+    """A setting with MMR, the correction for popularity, and all four kinds of rule."""
+    from noverec_nb.pipeline.sources import Parts
+
     items = table(given, "items")
     items = items.assign(brand=items["item_id"] % 50, is_new=items["item_id"] % 10 == 0)
     rules = nr.Rules(exclude=range(1, len(items), 50), at_most={"brand": 2}, at_least={"is_new": 1}, pin={2: 3})
     result = nr.tune(table(given, "recs"), table(given, "test"), table(given, "train"), items, rules=rules)
-    rungs = result.info["ladder"]["rungs"]
-    busiest = max(range(len(rungs)), key=lambda rung: sum(map(bool, rungs[rung].values())))
-    assert rungs[busiest]["diversity"], "The job must time a setting with a re-ranker."
-    return result.reranker(f"rung-{busiest}")
+    parts = Parts.named({}, {"mmr": "mmr"}, rules)
+    plain = result.pipeline("rung-0")
+    correction = replace(plain.correction, novelty=0.2, correction=0.3)
+    setting = replace(plain, correction=correction, method="mmr", diversity=0.3, parts=parts)
+    return nr.TunedReranker.of(setting, result.data)
 
 
 def apply_one(given: Arrays) -> list[Call]:
