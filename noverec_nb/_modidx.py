@@ -126,6 +126,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'noverec_nb.core.ids.Lookup._by_spelling': ( '01_core/ids.html#lookup._by_spelling',
                                                                                   'noverec_nb/core/ids.py'),
                                      'noverec_nb.core.ids.Lookup._respelt': ('01_core/ids.html#lookup._respelt', 'noverec_nb/core/ids.py'),
+                                     'noverec_nb.core.ids.Lookup.all_as_typed': ( '01_core/ids.html#lookup.all_as_typed',
+                                                                                  'noverec_nb/core/ids.py'),
                                      'noverec_nb.core.ids._exact': ('01_core/ids.html#_exact', 'noverec_nb/core/ids.py'),
                                      'noverec_nb.core.ids._factorise': ('01_core/ids.html#_factorise', 'noverec_nb/core/ids.py'),
                                      'noverec_nb.core.ids._keys': ('01_core/ids.html#_keys', 'noverec_nb/core/ids.py'),

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['TEXT', 'encode', 'find', 'hash_ids', 'spelling', 'Lookup']
 
-# %% ../../nbs/01_core/03_ids.ipynb #907a35c0
+# %% ../../nbs/01_core/03_ids.ipynb #610268b7
 import re
 import unicodedata
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, cast
 
 import numpy as np
@@ -101,7 +102,7 @@ def hash_ids(ids: pd.Index) -> Array:
     """A 64-bit hash of each id that is the same for every type, process and machine."""
     return np.asarray(pd.util.hash_array(_exact(ids).to_numpy(dtype=object), categorize=False))
 
-# %% ../../nbs/01_core/03_ids.ipynb #9ff52b89
+# %% ../../nbs/01_core/03_ids.ipynb #8b22115f
 def spelling(id_: Hashable) -> tuple[str, str]:
     """One id as text, without what only its type adds; and the same without leading zeros."""
     exact = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", str(id_)).strip())
@@ -128,6 +129,13 @@ class Lookup:
             return self._codes.get(int(loose), -1) if re.fullmatch("-?[0-9]+", loose) else -1
         codes, contested = self._respelt
         return codes.get(exact if loose in contested else loose, -1)
+
+    def all_as_typed(self, wanted: Sequence[Hashable]) -> Array | None:
+        """The codes of several ids, if each is there just as it is typed. That is the usual case, and the quickest."""
+        try:
+            return np.fromiter(itemgetter(*wanted)(self._codes), np.int32, len(wanted)) if len(wanted) > 1 else None
+        except KeyError:
+            return None
 
     def __call__(self, wanted: Sequence[Hashable]) -> list[int]:
         """The code of each `wanted` id, or -1 where it is not there."""

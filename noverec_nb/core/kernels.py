@@ -97,7 +97,7 @@ def add_product_row(left: tuple[Array, ...], right: tuple[Array, ...], row: int,
         terms += last - first
     return terms
 
-# %% ../../nbs/01_core/02_kernels.ipynb #b423f672
+# %% ../../nbs/01_core/02_kernels.ipynb #ac8e2b7a
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
 _job: ContextVar[threading.Event | None] = ContextVar("job", default=None)  # Inside a job; set by Ctrl-C
@@ -161,9 +161,9 @@ def in_parallel(
 
 def over_rows(loop: Callable[..., None], n: int, *arguments: Any) -> None:
     """Call the kernel `loop(start, stop, *arguments)` on slices that cover `range(n)`, on all cores."""
-    slices = min(n // 256, 4 * numba.config.NUMBA_NUM_THREADS)
-    if slices < 2 or _job.get() is not None:
+    if n < 512 or _job.get() is not None:
         loop(0, n, *arguments)
     else:
+        slices = min(n // 256, 4 * numba.config.NUMBA_NUM_THREADS)
         edges = np.linspace(0, n, slices + 1).astype(int).tolist()
         in_parallel(lambda part: loop(edges[part], edges[part + 1], *arguments), range(slices))

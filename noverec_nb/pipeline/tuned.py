@@ -32,7 +32,7 @@ from .sources import Candidates, Pool
 from ..rerank.rules import ItemRules, note_unmet
 from ..scorers.recommend import relative_popularity
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #cc5b8b56
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #5dc59f4d
 def _with_spare(ids: pd.Index) -> pd.Index:
     return ids.append(pd.Index([ids.min() - 1 if ids.dtype.kind == "i" else ""]))
 
@@ -195,20 +195,20 @@ class TunedReranker(Served):
         self, ids: list[Hashable], scores: Array, exclude: list[Hashable]
     ) -> tuple[Array, Array, ItemRules | None]:
         """The candidates' codes; their places, best first and without repeats or excluded items; and the rules."""
-        codes, gone = self.item_codes(ids), self.item_codes(exclude) if exclude else []
+        gone = self.item_codes(exclude) if exclude else []
         rules, spare = self.rules_without(gone), self.data.n_items
         excluded = _NOTHING if rules is None else rules.excluded
-        if -1 not in codes:
-            known = np.array(codes, np.int32)
+        if (known := self.item_codes.all_as_typed(ids)) is not None:
             return known, _best_first(known, scores, excluded)[0], rules
 
         # New items are told apart by numbers past the spare code.
+        codes = self.item_codes(ids)
         new = {place: spelling(ids[place])[1] for place, code in enumerate(codes) if code < 0}
         banned = {spelling(item)[1] for item, code in zip(exclude, gone, strict=True) if code < 0}
         numbers, distinct = {key: spare + 1 + place for place, key in new.items()}, np.array(codes, np.int32)
         distinct[list(new)] = [numbers[key] for key in new.values()]
         order, tied = _best_first(distinct, scores, excluded)
-        if tied:  # Ties go by id, which those numbers do not tell.
+        if tied and new:  # Ties go by id, which those numbers do not tell.
             order = order[np.lexsort([encode(ids)[1][0][order], -scores[order]])]
         if out := [place for place, key in new.items() if key in banned or key in self._always_excluded]:
             order = order[~np.isin(order, out)]
@@ -232,8 +232,9 @@ class TunedReranker(Served):
             Lists(users, items[None], values[None], asked.user_ids, asked.item_ids), asked, rules
         )
         places = self.pipeline.places(pool, relevance, asked, self.pipeline.candidates(pool, relevance))[0].tolist()
+        given = order.tolist()
         return [
-            ids[order[place]] if place < len(order) else self.item_codes.as_typed[pool.lists.items[0, place]]
+            ids[given[place]] if place < len(given) else self.item_codes.as_typed[pool.lists.items[0, place]]
             for place in places
             if place >= 0
         ]
