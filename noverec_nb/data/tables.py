@@ -132,7 +132,7 @@ def open_tables(
         raise InputError(f"`columns` (--columns) names {absent[0]!r}, which is not in {files}. Choose from: {there}.")
     return opened, chosen
 
-# %% ../../nbs/02_data/05_tables.ipynb #549fa0a7
+# %% ../../nbs/02_data/05_tables.ipynb #0cb4346b
 class Log(NamedTuple):
     """A log as it was read."""
 
@@ -206,7 +206,8 @@ def _holds_times(cells: pd.Series) -> bool:
 
 def _describes(ids: pd.Series, cells: pd.Series) -> bool:
     """Do ids repeat, and each always with the same cell?"""
-    rows = pd.DataFrame({"id": ids.to_numpy()[:100_000], "cell": cells.to_numpy()[:100_000]})
+    rows = pd.DataFrame({"id": ids.iloc[:100_000], "cell": cells.iloc[:100_000]})
+    rows = rows[~rows.index.duplicated()]  # The items of one list are one row of the file.
     return bool(rows["id"].duplicated().any()) and not rows.drop_duplicates()["id"].duplicated().any()
 
 
