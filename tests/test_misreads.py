@@ -67,6 +67,10 @@ def test_no_row_is_lost_or_made_up(save, content):
         ("user,isbn\n1,5\n1,9.78014E+12\n", "line 3, column 'isbn'.*lost digits"),
         ("user;isbn\n1;9,78E+12\n", "lost digits"),
         ("1,2014-04-07T10:51:09Z,214,0\n", "no header, and column 2.*--columns"),
+        ("1,1400000000,55\n", "no header, and column 2"),
+        ("1,7 Apr 2014 10:00,55\n", "no header, and column 2"),
+        ("1,22,5,0,1511544070\n", "no header, and column 5"),
+        ("user,item\n1,1|2|3\n2,2|3\n", "several items"),
         ("1,214,1400000000,5\n", "no header, and column 3"),
         ("user,item\n1,[1 2 ... 9]\n", "cut short"),
         ("user,item,time\n1,a,Mar 1 2024 10:00:00 CST\n", "time zone"),
@@ -152,10 +156,11 @@ def test_workbooks(tmp_path):
 def test_lists_in_any_shape_are_the_same_lists(save, tmp_path):
     rows = frame({"user_id": [1, 1, 2, 2], "item_id": [12, 11, 12, 13], "score": [0.9, 0.1, 0.8, 0.7]})
     nested = rows.groupby("user_id").agg(list).reset_index()
+    unsorted = rows.iloc[::-1].groupby("user_id").agg(list).reset_index()
     rows.to_feather(tmp_path / "lists.feather")
     for user, part in rows.groupby("user_id"):
         save(part.to_csv(index=False), f"parts/part-{user}.csv")
-    shapes = [nested, nested.drop(columns="score"), pa.table(nested), tmp_path / "parts", tmp_path / "lists.feather"]
+    shapes = [unsorted, nested.drop(columns="score"), pa.table(nested), tmp_path / "parts", tmp_path / "lists.feather"]
     shapes += [save(nested.to_csv(index=False)), save(rows.to_json(orient="records", lines=True), "lists.jsonl")]
     shapes += [rows.assign(distance=1 - rows["score"]).drop(columns="score")]
     assert [value("MRR", shape, frame({"user_id": [1, 2], "item_id": [12, 13]})) for shape in shapes] == [0.75] * 8
@@ -185,6 +190,7 @@ def test_an_empty_column_of_a_matrix_is_in_the_catalogue():
         ("date", "310120", "010220", "day-first", 24),
         ("date", "31012020", "01022020", "%d%m%Y", 24),
         ("time", "20200131230000", "20200201010000", None, 2),
+        ("when", "2 Jan 2020", "3 Jan 2020", None, 24),
         ("t_dat", "2019-01-02", "2019-01-03", None, 24),
         ("listened_at", "1700000000", "1700003600", None, 1),
     ],
@@ -236,6 +242,9 @@ def distance(items, **options):
         ("category", ["X;Y", "Y;Z"]),
         ("genre", ['["X","Y, y"]', '["Y, y","Z"]']),
         ("genre", ["['X x' 'Y']", "['Y' 'Z x']"]),
+        ("genres", ["X/Y", "Y/Z"]),
+        ("genres", ["('X', 'Y')", "['Y', 'Z']"]),
+        ("categories", ["[['X', 'Y']]", "[['Y'], ['Z']]"]),
         ("genres", ["{X,Y}", "{Y,Z}"]),
         ("genres", ["[Sci Fi, Y]", "[Y, Hi Fi]"]),
         ("genres", ["[{'id': 1, 'name': 'X'}, {'id': 2, 'name': 'Y'}]", "[{'id': 2, 'name': 'Y'}, {'id': 3}]"]),

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/02_data/01_columns.ipynb #e32e8f77
+# %% ../../nbs/02_data/01_columns.ipynb #bf34928d
 def _id_names(role: str, nouns: str, others: str) -> list[str]:
     """The role's own names, then names of ids, then bare nouns."""
     ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
@@ -40,7 +40,7 @@ USUAL = {
         "playedat purchasedat invoicedate orderdate purchasedate transactiondate eventdate date time"
     ).split(),
     "score": "score scores prediction pred predictedrating est probability relevance rating".split(),
-    "distance": "distance distances dist".split(),
+    "distance": "distance distances dist cosinedistance euclideandistance l2distance".split(),
     "rank": "rank ranking position pos".split(),
     "system": "system model algorithm".split(),
     "title": "title name movietitle booktitle itemname productname artistname trackname description".split(),

@@ -26,7 +26,7 @@ from .files import Source, Table
 from .tables import NUMBER, find_columns, mostly, note_columns
 from .values import NULLS, as_lists, read_ids, read_numbers
 
-# %% ../../nbs/02_data/17_items.ipynb #c7139272
+# %% ../../nbs/02_data/17_items.ipynb #c73c2c76
 _TAGS = {"tag", "tagvalue", "tagname", "tagid"}
 
 
@@ -103,16 +103,23 @@ def _unnamed_roles(table: Table, chosen: Mapping[str, str]) -> list[str]:
 
 def _genre_text(cells: pd.Series) -> pd.Series:
     """Genres as `A|B`."""
+    if cells.dtype.kind == "O" and isinstance(cells.dropna().iloc[0], str):
+        quoted = cells.astype(TEXT).str.match(r"""[\[(]['"]""", na=False)
+        if quoted.any():  # Tuples, and a lone genre among lists
+            inner = cells.astype(TEXT).str.replace(r"^\[(.*)\]$|^\((['\"].*|)\)$", r"\1\2", regex=True)
+            cells = ("[" + inner + "]").rename(cells.name)
     if (lists := as_lists(cells)) is not None:
-        names = lists.explode().dropna().astype(TEXT).astype(object)
+        names = lists.explode().explode().dropna().astype(TEXT).astype(object)
         return names.groupby(level=0).agg("|".join).reindex(cells.index)
     text = cells.astype(TEXT).mask(cells.isin([*NULLS, "null"]))
     if text.str.contains("|", regex=False).any():
         return text
-    pieces = text.dropna().drop_duplicates().astype(object).str.split("[,;]", regex=True).explode().str.strip()
+    separators = "[,;]" if "genre" not in plain(cells.name) or text.str.contains("[,;]").any() else "/"
+    pieces = text.dropna().drop_duplicates().astype(object).str.split(separators, regex=True).explode().str.strip()
     name = plain(cells.name)
-    several = name.endswith("s") or "genre" in name or (name not in _TAGS and pieces.duplicated().any())
-    return text.str.replace("[,;]", "|", regex=True) if several else text
+    plural = separators != "/" and (name.endswith("s") or "genre" in name)
+    several = plural or (name not in _TAGS and pieces.duplicated().any())
+    return text.str.replace(separators, "|", regex=True) if several else text
 
 
 def _from_long_form(table: Table, chosen: Mapping[str, str]) -> Table | None:

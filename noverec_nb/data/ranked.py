@@ -21,7 +21,7 @@ from .files import Table
 from .tables import find_columns, note_columns, one_item_a_row
 from .values import read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/10_ranked.ipynb #c5336d60
+# %% ../../nbs/02_data/10_ranked.ipynb #399742a8
 def _is_unclear(frame: pd.DataFrame) -> bool:
     """Has it extra columns, or scores that count upwards like ranks? Those would turn each list upside down."""
     if frame.shape[1] not in {3, 4}:
@@ -77,7 +77,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = Non
     if places is not None and "rank" not in cells:
         cells["rank"] = places
     if not cells.keys() & {"score", "rank", "distance"}:
-        remedy = "Add one, or name it with `columns` (--columns), as in score=NAME."
+        remedy = "Add one, or name it with `columns` (--columns), as in score=NAME or distance=NAME."
         raise InputError(f"{table.name} has neither scores nor ranks, so its lists have no order. {remedy}")
     cells = _without_padding(cells, table)
     clean: dict[str, Array | pd.Series] = {}

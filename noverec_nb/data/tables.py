@@ -26,7 +26,7 @@ from .columns import COUNTS, USUAL, ColumnSpec, match_roles, parse_columns, plai
 from .files import Source, Table, is_file, open_table
 from .values import NULL_WORDS, as_lists, read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/05_tables.ipynb #c0cff4af
+# %% ../../nbs/02_data/05_tables.ipynb #2020d834
 _EXTRA = ("event", "quantity", "label")  # Roles that a log without a header has only if they are named
 NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 
@@ -68,11 +68,23 @@ def find_columns(
     return {role: column for role, column in cells.items() if role.endswith("_id") or not _blank(column)}
 
 
+def _refuse_bare_lists(table: Table, cells: pd.Series) -> None:
+    """Cells such as 1|2|3 and 2|3 may be lists, or ids of several parts."""
+    head = cells.head(50)
+    if head.dtype.kind != "O" or not mostly(head.to_frame(), r"\(?[0-9]+(?:[,;| ] ?[0-9]+)+\)?"):
+        return
+    text = head.dropna().astype(TEXT)
+    if text.str.count("[0-9]+").nunique() > 1 and not text.str.fullmatch("[0-9]{1,3}(?:,[0-9]{3}){0,2}").all():
+        remedy = "Give each its own row, or write the list like [1, 2, 3]."
+        raise InputError(f"{table.at(cells, 0)}: the cells seem to hold several items. {remedy}")
+
+
 def one_item_a_row(table: Table, chosen: Mapping[str, str]) -> tuple[Table, pd.Series | None]:
-    """A table that has a list of items in each row, with a row for each item; and each one's place in its list."""
+    """A table that has a list of items in each row, with a row for each item; and, without scores, their places."""
     cells = find_columns(table, ["user_id", "item_id"], chosen)["item_id"]
     items = as_lists(cells)
     if items is None or (items is not cells and items.str.len().eq(1).all()):  # An id may be written in braces.
+        _refuse_bare_lists(table, cells)
         return table, None
     lengths, frame = items.str.len().fillna(0), table.frame.loc[:, ~table.frame.columns.duplicated()]
     found = match_roles(list(frame.columns), ["score", "distance", "rank", "rating", "timestamp"], chosen).values()
@@ -88,7 +100,8 @@ def one_item_a_row(table: Table, chosen: Mapping[str, str]) -> tuple[Table, pd.S
     if empty := np.count_nonzero(lengths == 0):
         note(f"{table.name}: left out {counted(empty, 'row')} with an empty list.")
     frame = frame[(lengths > 0).repeat(lengths.clip(1).astype(int)).to_numpy()].infer_objects()
-    return replace(table, frame=frame), frame.groupby(level=0).cumcount() + 1
+    scored = match_roles(list(beside), ["score", "distance"], chosen)
+    return replace(table, frame=frame), None if scored else frame.groupby(level=0).cumcount() + 1
 
 
 def note_columns(table: Table, read_as: Mapping[str, object], also: Iterable[str] = (), use: str = "") -> None:
@@ -132,7 +145,7 @@ def open_tables(
         raise InputError(f"`columns` (--columns) names {absent[0]!r}, which is not in {files}. Choose from: {there}.")
     return opened, chosen
 
-# %% ../../nbs/02_data/05_tables.ipynb #0cb4346b
+# %% ../../nbs/02_data/05_tables.ipynb #50fdd443
 class Log(NamedTuple):
     """A log as it was read."""
 
@@ -195,7 +208,9 @@ def _most_common(item_ids: pd.Series, cells: pd.Series) -> pd.Series:
     return counts.drop_duplicates("item").set_index("item")["value"]
 
 
-_DATE = r"[0-9]{1,4}[./-][0-9]{1,2}[./-][0-9]{2,4}(?:[ T,].*)?"
+_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_DAY = rf"[0-9]+[./-][0-9]{{1,2}}[./-]|(?:\w+,? )?(?:[0-9]{{1,2}}[ -]{_MONTH}|{_MONTH} [0-9]{{1,2}}),?[ -]"
+_DATE = rf"(?:{_DAY})[0-9]{{2,4}}(?:[ T,].*)?"
 _UNIX = r"1[0-9]{9}(?:[0-9]{3})?(?:\.[0-9]*)?"
 
 
@@ -228,6 +243,20 @@ def _unnamed_time(table: Table, cells: Mapping[str, pd.Series]) -> dict[str, pd.
     return {"timestamp": found[0]} if found else {}
 
 
+def _check_order(table: Table, cells: Mapping[str, pd.Series], chosen: Mapping[str, str]) -> None:
+    """Refuse a log without a header whose times are not where the standard order has them."""
+    columns = [str(name) for name in table.frame.columns[:20]]
+    named = [cells[role].name for role in cells.keys() & chosen.keys()]
+    dated = [name for name in columns if mostly(table.frame[[name]], _DATE)]
+    timed = [name for name in columns if name in dated or mostly(table.frame[[name]], _UNIX)]
+    if "timestamp" in chosen or ("timestamp" in cells and cells["timestamp"].name in timed):
+        timed = [name for name in dated if name in {cells["user_id"].name, cells["item_id"].name}]
+    if stray := [name for name in timed if name not in named]:
+        cause = f"column {stray[0]} looks like times, which are expected after the user, the item and any rating"
+        remedy = "Add a header, or number the columns with `columns` (--columns), as in user=1,time=2,item=3,rating=."
+        raise InputError(f"{table.name} has no header, and {cause}. {remedy}")
+
+
 def _log_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, pd.Series]:
     roles = ["user_id", "item_id", "rating", "timestamp"]
     if not table.headed and table.frame.shape[1] == 3 and "rating" not in chosen:
@@ -237,13 +266,8 @@ def _log_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, pd.Series
     for role in cells.keys() & {"quantity", "label"} - chosen.keys():  # A music log's "label" is a record company.
         if not _holds_numbers(cells[role]):
             del cells[role]
-    for role in [] if table.headed else sorted(cells.keys() - chosen.keys() - {"timestamp"}):
-        if _holds_times(cells[role]) or (role == "rating" and mostly(cells[role].to_frame(), "[0-9]{9,}")):
-            cause = f"column {cells[role].name} does not look like the {role} of user_id, item_id, rating, timestamp"
-            remedy = (
-                "Add a header, or number the columns with `columns` (--columns), as in user=1,time=2,item=3,rating=."
-            )
-            raise InputError(f"{table.name} has no header, and {cause}. {remedy}")
+    if not table.headed:
+        _check_order(table, cells, chosen)
     return cells if "timestamp" in {*cells, *chosen} else cells | _unnamed_time(table, cells)
 
 

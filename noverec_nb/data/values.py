@@ -99,12 +99,13 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
             distinct = distinct.astype("int64")
     return pd.Series(pd.Categorical.from_codes(codes, distinct, validate=False), cells.index, name=cells.name)
 
-# %% ../../nbs/02_data/03_values.ipynb #a09e1be8
+# %% ../../nbs/02_data/03_values.ipynb #ae3fcb51
 _IN_QUOTES = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*["]"""
 
 
 def _values_in(text: str, spaces_part: bool) -> list[str]:
-    bare = r"[^,\s]+" if spaces_part or re.fullmatch(r"[-+0-9.eE\s]*", text) else r"[^,\s][^,]*"
+    spaced = spaces_part or re.fullmatch(r"[-+0-9.eE\s]*", text)
+    bare = r"[^,\s\[\]]+" if spaced else r"[^,\s\[\]][^,\[\]]*"
     found = re.findall(rf"\{{[^{{}}]*\}}|{_IN_QUOTES}|{bare}", text)
     return [_unquoted(value.strip()) for value in found]
 
