@@ -19,7 +19,7 @@ from uuid import uuid4
 from ..core.kernels import Job, Outcome, in_parallel
 from ..core.messages import InputError, progress
 
-# %% ../../nbs/07_experiment/05_execution.ipynb #2500b8d8
+# %% ../../nbs/07_experiment/05_execution.ipynb #7bf6ac3e
 Shared = TypeVar("Shared")
 CONNECT_SECONDS, WORKER_SECONDS = 4, 30
 
@@ -69,7 +69,9 @@ def spread(
     try:
         return _on_workers(cluster, function, shared, jobs, task)
     except Exception as error:
-        if cluster.client.status == "running" and not isinstance(error, CancelledError):
+        from distributed.comm import CommClosedError
+
+        if cluster.client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
             raise
         raise InputError("The Dask scheduler was lost. Start it again, or run without a cluster.") from error
 
