@@ -115,7 +115,8 @@ def parts_on_a_cluster(given: Arrays) -> Call:
             with on_progress(kill_one):
                 nr.rerank_parts(reranker, folder / "night", folder / "spread", client=client)
             assert peaks, "No worker was killed."
-            call.peak_mb = max(*peaks, *client.run(peak_mb).values())  # type: ignore[attr-defined]
+            peaks.extend(client.run(peak_mb, on_error="ignore").values())  # The dead worker may still be listed.
+            call.peak_mb = max(peaks)  # type: ignore[attr-defined]
         return _checksums(folder / "spread")
 
     return call
