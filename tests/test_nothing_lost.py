@@ -1,7 +1,6 @@
 """Saving harms nothing of the user's, and a finished run is kept."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -18,6 +17,7 @@ from typer.testing import CliRunner
 
 import noverec_nb as nr
 from noverec_nb.core.kernels import in_parallel
+from noverec_nb.experiment.record import RUN
 from noverec_nb.present import result as result_module
 from noverec_nb.present.cli import app
 from noverec_nb.present.figures import png
@@ -48,6 +48,13 @@ def test_a_folder_keeps_its_mode_and_an_open_file_goes_on(folder, shop_run):
         log.write("later")
     assert (folder / "figures/log.txt").read_text() == "later" and folder.stat().st_mode & 0o777 == 0o700
     assert (folder / "metrics.kept.csv").read_text() == "edited" and nr.Result.load(folder) == shop_run
+
+
+def test_a_file_that_appears_in_an_empty_folder_during_a_save_is_kept(tmp_path):
+    (folder := tmp_path / "run").mkdir()
+    with RUN.replacing(folder):
+        (folder / "notes.txt").write_text("mine")
+    assert (folder / "notes.txt").read_text() == "mine"
 
 
 KILLED = """
@@ -97,7 +104,6 @@ def test_the_tables_stay_if_the_report_fails(folder, shop_run, monkeypatch):
 
 
 def test_no_input_and_no_run_on_other_data_is_replaced(folder, shop, shop_run):
-    shutil.copy(folder / "heldout.csv", "copy")
     assert "is an input" in noverec("run", folder / "heldout.csv").stderr
     shop[0].iloc[::2].to_csv("half.csv", index=False)
     assert "now in noverec-run-1" in noverec("run", "half.csv").stderr

@@ -41,7 +41,7 @@ def read_json(path: Path) -> Any:
     """What `write_json` saved."""
     return json.loads(path.read_text(encoding="utf-8"))
 
-# %% ../../nbs/06_pipeline/07_folders.ipynb #121338a2
+# %% ../../nbs/06_pipeline/07_folders.ipynb #c527dc06
 _LOCK = "noverec.lock"
 
 
@@ -147,7 +147,7 @@ class Folder:
     def _added(self, folder: Path, inputs: Collection[Path], edited: bool) -> list[Path]:
         """What is the user's in a folder: all but its own files. One of those is too, if `edited` or an input."""
         manifest = read_json(folder / self.manifest) if self.is_at(folder) else None
-        own = {self.manifest, *self.own_files(manifest)} if manifest else set()
+        own = {self.manifest, *(self.own_files(manifest) if manifest else [])}
         if manifest and edited:
             own -= {*_changed(folder, manifest), *(path.relative_to(folder).as_posix() for path in inputs)}
         own_folders = {above for name in own for above in Path(name).parents}
