@@ -179,6 +179,16 @@ def test_a_folder_of_format_1_opens_whole_and_is_not_changed(format_1, tmp_path)
     assert shown == pytest.approx(stored[list(shown)].to_dict())
 
 
+@pytest.mark.parametrize("option", ["min_user", "min_item"])
+def test_a_folder_of_format_1_with_minimum_counts_opens(format_1, option):
+    """Such a folder holds the thinned data, and the checksum of the whole log."""
+    path = format_1[0] / "run.json"
+    written = json.loads(path.read_text())
+    written["options"][option], written["data"]["checksum"] = 2, "0" * 64
+    path.write_text(json.dumps(written))
+    assert nr.Result.load(path.parent).info["options"][option] == 2
+
+
 def test_a_folder_of_format_1_serves_the_lists_that_it_served(format_1):
     folder, served = format_1
     result = nr.Result.load(folder)

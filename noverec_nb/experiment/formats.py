@@ -20,7 +20,7 @@ from ..pipeline.pipeline import n_candidates
 from ..pipeline.served import FITTED
 from ..pipeline.stored import checksum
 
-# %% ../../nbs/07_experiment/15_formats.ipynb #390eac11
+# %% ../../nbs/07_experiment/15_formats.ipynb #12b01c3b
 _SIGNALS = ("itemknn", "content", "popularity", "svd", "novelty", "ease", "nextitem")
 _NO_CHOICES = {**Meaning().choices, "features": None, "keep_bots": True}
 _ROLES = {
@@ -111,7 +111,9 @@ def check_format_1(folder: Path, info: Mapping[str, Any], data: Dataset, tables:
     for path in [folder / name for name in files_of(info) if name.endswith(".csv")]:
         if not path.read_bytes().endswith(b"\n"):
             raise ValueError(f"{path.name} is cut short")
-    if checksum(data) != info["data"]["checksum"]:
+    # The checksum is that of the log before minimum counts, so it says nothing of data that they have thinned.
+    whole = info["options"]["min_user"] <= 1 and info["options"]["min_item"] <= 1
+    if whole and checksum(data) != info["data"]["checksum"]:
         raise ValueError("data.npz is not the data of this run")
     users = tables["scored"].groupby("system")["user_id"].nunique().reindex(list(info["systems"]), fill_value=0)
     if users.min() < users["accurate"] or not users["accurate"]:
