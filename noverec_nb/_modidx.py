@@ -2146,7 +2146,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'noverec_nb/pipeline/tuned.py'),
                                            'noverec_nb.pipeline.tuned.TunedReranker.ranked': ( '06_pipeline/tuned.html#tunedreranker.ranked',
                                                                                                'noverec_nb/pipeline/tuned.py'),
-                                           'noverec_nb.pipeline.tuned._all_finite': ( '06_pipeline/tuned.html#_all_finite',
+                                           'noverec_nb.pipeline.tuned._all_usable': ( '06_pipeline/tuned.html#_all_usable',
                                                                                       'noverec_nb/pipeline/tuned.py'),
                                            'noverec_nb.pipeline.tuned._as_scores': ( '06_pipeline/tuned.html#_as_scores',
                                                                                      'noverec_nb/pipeline/tuned.py'),

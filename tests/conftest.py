@@ -63,6 +63,18 @@ def shop_tuning(shop):
     return nr.tune(*inputs), *inputs
 
 
+@pytest.fixture
+def save(tmp_path):
+    """`save(content, name)` writes text or bytes to a file under `tmp_path`, and gives its path."""
+
+    def save(content, name="log.csv"):
+        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return save
+
+
 def require(condition, reason):
     """Skip a test whose outside needs are not met; in CI, fail it."""
     if not condition:

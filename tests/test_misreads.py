@@ -14,16 +14,6 @@ from noverec_nb.data import files, text
 frame = pd.DataFrame
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="log.csv"):
-        (path := tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
-        path.write_bytes(content.encode())
-        return path
-
-    return save
-
-
 def pairs(source, **options):
     return sorted(map(list, nr.load(source, **options).to_frame()[["user_id", "item_id"]].astype(str).to_numpy()))
 

@@ -28,15 +28,6 @@ ROWS = [["ann", "crème", 4.5, 1705312800], ["bob", "007", 3.0, 1708428600], ["b
 FRAME = pd.DataFrame(ROWS, columns=HEADER.strip().split(","))
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(content, name="log.csv"):
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tmp_path / name
-
-    return save
-
-
 def rows(source, **options):
     return nr.read(source, **options).to_frame().to_numpy().tolist()
 

@@ -151,7 +151,7 @@ def _note_kinds(meaning: Meaning, tables: Sequence[pd.DataFrame]) -> None:
     if kinds := [rows["event"].astype(TEXT) for rows in tables if "event" in rows]:
         note_kinds(meaning, pd.concat(kinds).value_counts().to_dict())
 
-# %% ../../nbs/02_data/11_gather.ipynb #18a31be0
+# %% ../../nbs/02_data/11_gather.ipynb #02691752
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -271,7 +271,9 @@ def _period(
     (log, name), (users, items) = held_out, zip(*codes, strict=True)
     frames = [*map(_askers, ranked.values()), log.rows]
     by_user = held = _wanted(from_codes(log.rows, (known.user_ids, known.item_ids), codes[-1], name, log.meaning))
-    before = earlier
+    if len(by_user) and any(by_user.events.equals(each.events) for each in earlier):
+        remedy = "Pass a later period, or leave out `test` and `test_candidates`"
+        raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
     if _are_requests(frames, users):
         known, users = _as_requests(known, frames, users)
         with collect_notes(quiet=True):
@@ -287,9 +289,6 @@ def _period(
     }
     for system, lists in made.items():
         _check(system, lists, known, held)
-    if len(by_user) and any(by_user.events.equals(each.events) for each in before):
-        remedy = "Pass a later period, or leave out `test` and `test_candidates`"
-        raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
     if not known.meaning.repeats:
         held = _first_times(held, known, earlier, list(made.values()))
     if len(log.rows) and not len(held):

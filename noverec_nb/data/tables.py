@@ -145,7 +145,7 @@ def open_tables(
         raise InputError(f"`columns` (--columns) names {absent[0]!r}, which is not in {files}. Choose from: {there}.")
     return opened, chosen
 
-# %% ../../nbs/02_data/05_tables.ipynb #50fdd443
+# %% ../../nbs/02_data/05_tables.ipynb #654f91df
 class Log(NamedTuple):
     """A log as it was read."""
 
@@ -302,7 +302,7 @@ def read_log(
         cells = {role: column[whole] for role, column in cells.items()}
         log = pd.DataFrame({role: read_ids(cells[role], table) for role in log})
     for role, ids in log.select_dtypes("category").items():
-        for word in sorted(set(NULL_WORDS).intersection(ids.cat.categories[ids.cat.categories.isin(NULL_WORDS)])):
+        for word in sorted(ids.cat.categories[ids.cat.categories.isin(NULL_WORDS)]):
             rows = counted((ids == word).sum(), "row")
             note(f"{table.name}: took {word!r}, on {rows}, for a {role}. Empty those cells if it means none.")
     values, meaning = _values(cells, table, dates)

@@ -32,7 +32,7 @@ from .sources import Candidates, Pool
 from ..rerank.rules import ItemRules, note_unmet
 from ..scorers.recommend import relative_popularity
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #5dc59f4d
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #9e9df188
 def _with_spare(ids: pd.Index) -> pd.Index:
     return ids.append(pd.Index([ids.min() - 1 if ids.dtype.kind == "i" else ""]))
 
@@ -66,7 +66,7 @@ def _best_first(codes: Array, scores: Array, excluded: Array) -> tuple[Array, bo
 
 
 @kernel
-def _all_finite(values: Array) -> bool:
+def _all_usable(values: Array) -> bool:
     for value in values:
         if not value < np.inf:  # Minus infinity is padding.
             return False
@@ -83,7 +83,7 @@ def _as_scores(scores: Any, n: int) -> Array:
         raise InputError(f"`scores` are not all numbers: {error}.") from None
     if values.shape != (n,):
         raise InputError(f"There are {counted(n, 'item id')} but scores of shape {values.shape}. Give one for each.")
-    if not _all_finite(values):
+    if not _all_usable(values):
         raise InputError("A score is NaN or infinite. Leave that candidate out.")
     return values
 
