@@ -10,6 +10,8 @@ import runpy
 import subprocess
 import sys
 import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -52,6 +54,18 @@ def old_package() -> Path:
     return home
 
 
+@contextmanager
+def busy_cores(n: int) -> Iterator[None]:
+    """Keep `n` other processes spinning."""
+    spinners = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(n)]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
+
+
 def run_side(
     job: Job, peer: str | None, folder: Path, seconds: float, settings: dict[str, str]
 ) -> tuple[Any, dict[str, float]]:
@@ -66,7 +80,8 @@ def run_side(
     arguments = [module, function, folder / "input.npz", folder / "output", str(0 if job.once else seconds)]
     environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join([str(home), str(ROOT)])}
     command = [python, "-m", "benchmarks.worker", *arguments]
-    done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
+    with busy_cores(int(settings["OMP_NUM_THREADS"]) if job.busy and seconds else 0):
+        done = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{job.title}: {peer or 'noverec_nb'} failed with status {done.returncode}.\n{done.stderr}")
     return np.load(folder / "output.npy"), json.loads((folder / "output.json").read_text())
@@ -95,15 +110,18 @@ def run_job(job: Job, tiny: bool, threads: int, kernels: Path | None) -> dict[st
             theirs, row["other"] = run_side(job, job.peer, folder, seconds, settings)
             row["agree"], row["agreement"] = job.agree(ours, theirs)
             row |= {"peer": job.peer, "installed": " ".join(INSTALLS.get(job.peer, [])), "goal": job.goal}
-        elif job.tenfold:
-            give(job.make(tiny, folder, times=10))
-            row["other"] = run_side(job, None, folder, seconds, settings)[1]
+        elif job.harder:
+            give(job.make(tiny, folder, **job.harder))
+            harder, row["other"] = run_side(job, None, folder, seconds, settings)
+            row |= {"agree": row["agree"] and bool(np.isfinite(harder).all()), "goal": job.goal}
     return row
 
 
 def describe(row: dict[str, Any]) -> str:
     """A row of results as a few lines."""
-    sides = {"noverec_nb": row["ours"]} | ({row.get("peer", "10 x users"): row["other"]} if "other" in row else {})
+    sides = {"noverec_nb": row["ours"]} | (
+        {row.get("peer", "on the harder input"): row["other"]} if "other" in row else {}
+    )
     lines = [row["title"]]
     for name, side in sides.items():
         lines.append(f"{name:<24}{side['seconds']:9.3g} s{side['cpu_seconds']:9.3g} s CPU{side['peak_mb']:8,.0f} MB")

@@ -1,6 +1,6 @@
 """The jobs: the input that both sides get, and what it means for their outputs to agree."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -82,6 +82,28 @@ def candidates(tiny: bool, folder: Path, method: str = "mmr", embedding: bool = 
     return given | ({"features": rng.random((films["n_items"], 64), np.float32) ** 3} if embedding else {})
 
 
+def exported(
+    tiny: bool,
+    folder: Path,
+    method: str = "mmr",
+    ties: bool = False,  # Are the scores float32, with a tie in every tenth list?
+    text: bool = False,  # Are the ids text?
+    shuffled: bool = False,  # Are the rows in no order?
+) -> Arrays:
+    """Candidates as a model's export has them: no rank column, and an items table of 20,000 with titles."""
+    rng, (users, n_items) = np.random.default_rng(0), (200, 1000) if tiny else (10_000, 20_000)
+    items = make_log(10, n_items, 50)[1]
+    recs = _recs(rng, _distinct(rng, np.arange(n_items), users, 100)).drop(columns="rank")
+    if ties:
+        scores = recs["score"].to_numpy(np.float32, copy=True)
+        scores[51::1000] = scores[50::1000]
+        recs["score"] = scores
+    if text:
+        recs["user_id"] = recs["user_id"].map("customer-{:07}".format)
+        recs["item_id"], items["item_id"] = (table["item_id"].map("SKU-{:06}".format) for table in [recs, items])
+    return {**_arrays(recs=recs.sample(frac=1, random_state=0) if shuffled else recs, items=items), "method": method}
+
+
 def _held_out(users: int, n: int) -> tuple[dict[str, Any], Any]:
     """A log of 20 rows a user, with the last 2 of each held out; and `n` items for each user, some of them hits."""
     rng, films = np.random.default_rng(0), _films()
@@ -118,11 +140,33 @@ def ratings(tiny: bool, folder: Path, plus: bool = False) -> Arrays:
     return {**_arrays(train=train, test=test), "plus": plus}
 
 
-def files(tiny: bool, folder: Path, size: tuple[int, int, int], times: int = 1) -> Arrays:
+def shaped(
+    tiny: bool,
+    folder: Path,
+    dimensions: int = 0,  # Of an embedding that takes the place of the genres
+    unlogged: int = 0,  # Items that are in the table and never in the log
+    longest: int = 0,  # The number of items of one more user
+    k: int = 10,
+) -> Arrays:
+    """A log of 1,000 users, 2,000 items and 50,000 rows, with its items table, made awkward in one way."""
+    rng, shrink = np.random.default_rng(0), 30 if tiny else 1
+    log, items = make_log(1000 // shrink, 2000 // shrink, 50_000 // shrink**2 + 300 * tiny)
+    if more := max(unlogged, longest - len(items)) // shrink:
+        extra = items.sample(more, replace=True, random_state=0).assign(item_id=len(items) + np.arange(more))
+        items = pd.concat([items, extra], ignore_index=True)
+    if longest:
+        times = np.sort(rng.integers(log["timestamp"].min(), log["timestamp"].max(), len(items)))
+        own = {"user_id": len(log), "item_id": rng.permutation(len(items)), "rating": 3, "timestamp": times}
+        log = pd.concat([log, pd.DataFrame(own)], ignore_index=True)
+    embedding = {"embedding": rng.normal(size=(len(items), dimensions)).astype(np.float32)} if dimensions else {}
+    return {**_arrays(log=log, items=items), **embedding, "k": max(k // shrink, 2)}
+
+
+def files(tiny: bool, folder: Path, size: tuple[int, int, int], times: int = 1, with_items: bool = True) -> Arrays:
     users, items, rows = (30, 200, 600) if tiny else size
     for name, frame in zip(["log", "items"], make_log(times * users, items, times * rows), strict=True):
         csv.write_csv(pa.Table.from_pandas(frame), folder / f"{name}.csv")
-    return {"folder": str(folder)}
+    return {"folder": str(folder), "with_items": with_items}
 
 
 def tuning(tiny: bool, folder: Path) -> Arrays:
@@ -180,12 +224,13 @@ class Job:
     make: Callable[..., Arrays]  # The input, from `tiny` and a folder to write in
     peer: str | None = None  # The environment of the other side
     agree: Callable[[Any, Any], tuple[bool, str]] = same_lists
-    goal: float | None = None  # The ratio to reach
-    tenfold: bool = False  # Is the other side ours, with ten times the users?
+    goal: float | None = None  # The ratio to reach; with `harder`, the one to stay under
+    harder: Mapping[str, int] | None = None  # If the other side is ours too: the options of `make` for its input
     compiles_as: str | None = None  # Another job with the same kernels, which spares compiling them twice
     long: bool = False  # Run it only when it is named?
     module: str = "ours"  # Where our side's function is
     versus: str | None = None  # Another function of that module, as the other side
+    busy: bool = False  # Do other processes keep every core busy meanwhile?
     once: bool = False  # Does only the first call count?
 
 
@@ -196,18 +241,42 @@ JOBS = {
     "knn-fit": Job("ItemKNN fit, 100 neighbours, 15M interactions", "knn_fit", big_log, "implicit", within(1e-4), 3),
     "knn-top": Job("ItemKNN top 10, 138,000 users", "knn_top", fitted_knn, "implicit", goal=6),
     "ease": Job("EASE fit and top 10, half of MovieLens 1M", "ease", movielens_1m, "RecTools", goal=2),
+    "ease-busy": Job(
+        "The same, with every core busy", "ease", movielens_1m, "RecTools", goal=1, busy=True, compiles_as="ease"
+    ),
 }
 for method, on_arrays, on_frames in [("mmr", 60, 25), ("dpp", 40, 17)]:
     title, make = f"{method.upper()}, 100 to 10, 10,000 users", partial(candidates, method=method)
     JOBS |= {
         method: Job(f"{title}, genres", "rerank_arrays", make, "pyversity", goal=on_arrays),
         f"{method}-embedding": Job(
-            f"{title}, embedding", "rerank_arrays", partial(make, embedding=True), "pyversity", compiles_as=method
+            f"{title}, embedding",
+            "rerank_arrays",
+            partial(make, embedding=True),
+            "pyversity",
+            goal=30,
+            compiles_as=method,
         ),
         f"{method}-frames": Job(
             f"{title}, genres, from DataFrames", "rerank_frames", make, "pyversity", goal=on_frames, compiles_as=method
         ),
     }
+for name, (title, goal, form) in {
+    "sorted": ("sorted float64 scores", 15, {}),
+    "ties": ("float32 scores with ties", 15, {"ties": True}),
+    "text": ("ties and text ids", 15, {"ties": True, "text": True}),
+    "shuffled": ("ties, text ids and shuffled rows", 10, {"ties": True, "text": True, "shuffled": True}),
+}.items():
+    JOBS[f"mmr-{name}"] = Job(
+        f"MMR from DataFrames, 20,000 items, {title}",
+        "rerank_frames",
+        partial(exported, **form),
+        "pyversity",
+        goal=goal,
+        compiles_as="mmr",
+    )
+tenfold = partial(Job, harder={"times": 10}, goal=11)
+awkward = partial(Job, function="run_frames", make=shaped, goal=2, compiles_as="run-10x")
 JOBS |= {
     "metrics": Job(
         "Seven metrics, 100,000 users, from DataFrames", "evaluate", judged_lists, "RecTools", within(1e-5), 15
@@ -234,16 +303,24 @@ JOBS |= {
         module="serving",
         versus="parts_on_a_cluster",
     ),
-    "evaluate-10x": Job("evaluate, 100,000 users", "evaluate", judged_lists, tenfold=True, compiles_as="metrics"),
-    "rerank-10x": Job("rerank, 10,000 users", "rerank_frames", candidates, tenfold=True, compiles_as="mmr"),
-    "run-10x": Job("run, 1,000 users", "run", partial(files, size=(1000, 2000, 50_000)), tenfold=True),
-    "run-20m": Job(
-        "run, 138,000 users, 27,000 items, 20M rows",
-        "run",
-        partial(files, size=(138_000, 27_000, 20_000_000)),
-        long=True,
+    "evaluate-10x": tenfold(
+        "evaluate: 100,000 users, and ten times as many", "evaluate", judged_lists, compiles_as="metrics"
     ),
-    "run-wide": Job(
-        "run, 50,000 users, 200,000 items, 3M rows", "run", partial(files, size=(50_000, 200_000, 3_000_000)), long=True
+    "rerank-10x": tenfold(
+        "rerank: 10,000 users, and ten times as many", "rerank_frames", candidates, compiles_as="mmr"
     ),
+    "run-10x": tenfold(
+        "noverec run: 1,000 users, and ten times as many", "run", partial(files, size=(1000, 2000, 50_000))
+    ),
+    "run-embedding": awkward("run: with genres, and with embeddings of 768 numbers", harder={"dimensions": 768}),
+    "run-unlogged": awkward("run: a table of the 2,000 logged items, and one of 500,000", harder={"unlogged": 498_000}),
+    "run-crawler": awkward("run: as it is, and with one more user of 100,000 items", harder={"longest": 100_000}),
+    "run-k": awkward("run: k = 100, and k = 1000", make=partial(shaped, k=100), harder={"k": 1000}, goal=12, long=True),
 }
+for name, (title, size) in {
+    "run-20m": ("138,000 users, 27,000 items, 20M rows", (138_000, 27_000, 20_000_000)),
+    "run-wide": ("50,000 users, 200,000 items, 3M rows", (50_000, 200_000, 3_000_000)),
+}.items():
+    large = partial(Job, function="run", long=True, compiles_as="run-10x")
+    JOBS[name] = large(f"{title}, with genres", make=partial(files, size=size))
+    JOBS[f"{name}-bare"] = large(f"{title}, without an items table", make=partial(files, size=size, with_items=False))

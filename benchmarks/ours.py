@@ -64,7 +64,7 @@ def rerank_arrays(given: Arrays) -> Call:
 
 def rerank_frames(given: Arrays) -> Call:
     recs, items, method = table(given, "recs"), table(given, "items"), METHODS[str(given["method"])]
-    return lambda: nr.rerank(recs, items, method=method, diversity=0.5)["item_id"].to_numpy().reshape(-1, 10)
+    return lambda: nr.rerank(recs, items, method=method, diversity=0.5)
 
 
 def evaluate(given: Arrays) -> Call:
@@ -91,12 +91,21 @@ def factorise(given: Arrays) -> Call:
     return lambda: rating_error(model().fit(train).predict(test), test).rmse
 
 
+def run_frames(given: Arrays) -> Call:
+    """`nr.run` on DataFrames, without the report. Its output is the NDCG of each system."""
+    log, items = table(given, "log"), table(given, "items")
+    if "embedding" in given:
+        items = items.drop(columns="genres").assign(embedding=list(given["embedding"]))
+    return lambda: nr.run(log, items, k=int(given["k"])).metrics.iloc[:, 2]
+
+
 def run(given: Arrays) -> Call:
     """The whole command, from the CSV files to the run folder. Its output is the NDCG of each system."""
     from noverec_nb.present.cli import app
 
     folder = Path(str(given["folder"]))
-    arguments = ["run", folder / "log.csv", "--items", folder / "items.csv", "--out", folder / "run"]
+    arguments = ["run", folder / "log.csv", "--out", folder / "run"]
+    arguments += ["--items", folder / "items.csv"] if given["with_items"] else []
 
     def call() -> Any:
         app([str(argument) for argument in arguments], standalone_mode=False)

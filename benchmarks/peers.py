@@ -97,9 +97,11 @@ def rerank_frames(given: Arrays) -> Call:
     def call() -> Any:
         unit = _unit(catalogue["genres"].str.get_dummies("|").to_numpy())
         rows, scores = pd.Index(catalogue["item_id"]).get_indexer(recs["item_id"]), recs["score"].to_numpy()
-        lists = list(recs.groupby("user_id").indices.values())
-        chosen = _diversify(unit, (rows[at] for at in lists), (scores[at] for at in lists), str(given["method"]), 0.5)
-        return catalogue["item_id"].to_numpy()[chosen]
+        lists = recs.groupby("user_id").indices
+        own_rows, own_scores = (rows[at] for at in lists.values()), (scores[at] for at in lists.values())
+        chosen = _diversify(unit, own_rows, own_scores, str(given["method"]), 0.5)
+        item_ids = catalogue["item_id"].to_numpy()[chosen.ravel()]
+        return pd.DataFrame({"user_id": np.repeat(list(lists), 10), "item_id": item_ids})
 
     return call
 

@@ -25,6 +25,11 @@ def table(given: Arrays, name: str) -> pd.DataFrame:
     return pd.DataFrame({key.split(".")[1]: given[key] for key in given if key.startswith(f"{name}.")}, copy=False)
 
 
+def as_numbers(ids: pd.Series) -> Any:
+    """Ids such as 12 or "SKU-000012" as numbers, for comparing outputs."""
+    return ids.astype(str).str.replace(r"\D", "", regex=True).astype(int).to_numpy()
+
+
 def peak_mb() -> float:
     """The most memory that this process has held. `getrusage` would count that of its parent too."""
     return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
@@ -66,5 +71,7 @@ if __name__ == "__main__":
     with np.load(source) as arrays:
         call = getattr(import_module(f"benchmarks.{module}"), function)(dict(arrays))
     output, figures = measure_each(call, float(seconds)) if isinstance(call, list) else measure(call, float(seconds))
+    if isinstance(output, pd.DataFrame) and "item_id" in output:  # Lists of ten, whose order of users may differ
+        output = as_numbers(output.sort_values("user_id", kind="stable")["item_id"]).reshape(-1, 10)
     np.save(f"{target}.npy", np.asarray(output, float))
     Path(f"{target}.json").write_text(json.dumps(figures))

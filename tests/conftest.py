@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import settings
+from outcomes import RUNS
 
 import noverec_nb as nr
 from noverec_nb.data.splits import split_last
@@ -52,6 +53,12 @@ def shop():
 @pytest.fixture(scope="session")
 def shop_run(shop):
     return nr.run(*shop)
+
+
+@pytest.fixture(scope="session")
+def blend_run():
+    """A run whose reference weighs many signals. That of `shop_run` needs only one."""
+    return RUNS["ship"]()
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,6 @@ import noverec_nb as nr
 from noverec_nb.core.requests import requests_of
 from noverec_nb.data.read import interpreted
 from noverec_nb.present.cli import app
-from noverec_nb.present.explorer import Explorer
 
 DAY, START = 86_400, 1_700_000_000
 
@@ -145,7 +144,7 @@ def test_a_run_with_repeats_is_saved_served_and_repeated(grocer, tmp_path):
     new = on_test(result)["NewToUser@10"]
     assert new["discovery"] > new["accurate"] + 0.05
     chosen = result.metrics.query("split == 'validation' and system == 'discovery'")["NewToUser@10"].item()
-    assert Explorer(result, result.pipeline()).values["NewToUser@10"] == pytest.approx(chosen)
+    assert result.explore().values["NewToUser@10"] == pytest.approx(chosen)
 
     recommender = nr.Recommender.load(result.recommender("accurate").save(tmp_path / "model"))
     staple = grocer.query("user_id == 0 and quantity > 0")["item_id"].mode()[0]
@@ -232,7 +231,7 @@ def listening(taste_shows):
 def test_taste_that_shows_in_play_counts_is_used_and_noise_is_not():
     used, unused = nr.run(listening(True)), nr.run(listening(False))
     assert (used.info["strength"], unused.info["strength"]) == (True, False)
-    assert "strength of the interactions helps" in used.summary and any("is not used" in text for text in unused.notes)
+    assert any("and is used" in text for text in used.notes) and any("is not used" in text for text in unused.notes)
     blind = nr.run(listening(True).drop(columns="plays"))
     assert blind.info["strength"] is None
     assert on_test(used).at["accurate", "NDCG@10"] > 1.3 * on_test(blind).at["accurate", "NDCG@10"]

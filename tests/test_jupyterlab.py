@@ -1,4 +1,4 @@
-"""The tutorial in a real JupyterLab on loopback, driven through a browser."""
+"""The tutorial, the bars and the explorer in a real JupyterLab on loopback, driven through a browser."""
 
 import json
 import os
@@ -8,12 +8,15 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import pytest
 from browser import open_page, require_chromium
+from nbformat.v4 import new_code_cell, new_notebook
 from playwright.sync_api import expect
 
 ROOT = Path(__file__).parents[1]
 PATIENCE = 600_000  # Milliseconds. The first run on a machine compiles the kernels.
+MOMENT = 30_000
 
 
 @pytest.fixture
@@ -44,29 +47,78 @@ def lab(tmp_path):
             server.terminate()
 
 
-def test_the_tutorial_runs_and_a_slider_changes_the_list(lab, tmp_path):
+def open_notebook(page, lab, name):
     home, token = lab
-    with open_page(home, height=1000) as (page, outside):
-        page.set_default_timeout(PATIENCE)
-        page.goto(f"{home}lab/tree/tutorial.ipynb?token={token}")
-        page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
-        )
-        assert page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
-        cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
-        code = [cell for cell in cells if cell["cell_type"] == "code"]
-        assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
-        outputs = [output for cell in code for output in cell["outputs"]]
-        assert "error" not in [output["output_type"] for output in outputs]
-        assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
+    page.set_default_timeout(PATIENCE)
+    page.goto(f"{home}lab/tree/{name}?token={token}")
+    page.wait_for_function("window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'")
 
-        slider = page.locator(".widget-slider", has_text="diversity")
-        listing, numbers = page.locator(".widget-html ol"), page.locator(".widget-html p", has_text="On validation")
-        expect(listing.locator("li")).to_have_count(10, timeout=PATIENCE)
-        before = listing.text_content(), numbers.text_content()
-        track = slider.locator(".noUi-base")
-        track.click(position={"x": track.bounding_box()["width"] - 1, "y": 1})
-        expect(listing).not_to_have_text(before[0], timeout=PATIENCE)
-        expect(numbers).not_to_have_text(before[1], timeout=PATIENCE)
+
+def code_cells(page):
+    cells = page.evaluate("jupyterapp.shell.currentWidget.model.toJSON().cells")
+    return [cell for cell in cells if cell["cell_type"] == "code"]
+
+
+def in_kernel(page, code):
+    """What `code` prints in the notebook's kernel, read as JSON."""
+    run = """async code => {
+      const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel;
+      const future = kernel.requestExecute({code}), printed = [];
+      future.onIOPub = message => printed.push(message.content.text ?? message.content.evalue ?? "");
+      await future.done;
+      return printed.join("");
+    }"""
+    return json.loads(page.evaluate(run, f"import json\n{code}"))
+
+
+def test_the_tutorial_runs_with_a_bar_that_goes_and_nothing_in_red(lab):
+    with open_page(lab[0], height=1000) as (page, outside):
+        open_notebook(page, lab, "tutorial.ipynb")
+        page.evaluate("() => { window.finished = jupyterapp.commands.execute('notebook:run-all-cells'); }")
+        page.wait_for_function(
+            "JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON()).match(/<progress value[^>]*><.progress> /)"
+        )
+        assert page.evaluate("window.finished")
+        code = code_cells(page)
+    assert outside == []
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    outputs = [output for cell in code for output in cell["outputs"]]
+    assert not [output for output in outputs if output["output_type"] == "error" or output.get("name") == "stderr"]
+    assert {"text/html", "image/png"} <= {kind for output in outputs for kind in output.get("data", {})}
+    assert "noverec-note" in json.dumps(outputs) and "<progress" not in json.dumps(outputs)
+
+
+def test_a_sliders_setting_goes_back_into_code_and_gives_the_list_on_screen(lab, blend_run, tmp_path):
+    blend_run.save(tmp_path / "run")
+    source = "import noverec_nb as nr\nresult = nr.Result.load('run')\nexplorer = result.explore()\nexplorer"
+    kernel = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(new_notebook(cells=[new_code_cell(source)], metadata={"kernelspec": kernel}), tmp_path / "own.ipynb")
+    with open_page(lab[0], height=1300) as (page, outside):
+        open_notebook(page, lab, "own.ipynb")
+        assert page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
+        listing, line = page.locator(".widget-html ol li"), page.locator(".widget-html code")
+        numbers = page.locator(".widget-html p", has_text="On validation")
+        expect(listing).to_have_count(10, timeout=MOMENT)
+        page.set_default_timeout(MOMENT)
+        first_list = listing.all_inner_texts()
+        chosen = blend_run.metrics.query("system == 'discovery' and split == 'validation'").iloc[0]
+        assert f"accuracy {chosen['NDCG@10']:.4f}" in numbers.inner_text()
+        knobs = {name: value for name, value in blend_run.chosen.items() if name != "method"}
+        assert in_kernel(page, "print(json.dumps(explorer.setting))") == knobs
+
+        for name, place in {"diversity": 0.9, "itemknn signal": 0.15}.items():
+            track = page.locator(".widget-slider", has_text=name).locator(".noUi-base")
+            track.click(position={"x": place * track.bounding_box()["width"], "y": 1})
+            expect(line).to_contain_text(name.split()[0], timeout=MOMENT)
+        user = page.locator(".widget-dropdown option:checked").inner_text()
+        titles = f"recommender.recommend(users=[{user!r}])['title'].tolist()"
+        served = in_kernel(page, f"{line.inner_text()}\nprint(json.dumps({titles}))")
+        expect(listing).to_have_text(served)
+        assert served != first_list and "no guarantee" in page.inner_text(".jp-OutputArea")
         page.screenshot(path=tmp_path / "explorer.png")
+
+        page.get_by_role("button", name="Reset").click()
+        expect(listing).to_have_text(first_list, timeout=MOMENT)
+        expect(line).to_have_text("recommender = result.recommender()")
+        assert in_kernel(page, "print(json.dumps(explorer.setting))") == knobs
     assert outside == []

@@ -32,7 +32,8 @@ def printed(chapter):
     outputs = [output for cell in cells for output in cell.get("outputs", []) if output.get("name") != "stderr"]
     shown = [output.get("data", {"text/plain": output.get("text")}) for output in outputs]
     parts = [each.get("text/markdown") or each.get("text/plain", "") for each in shown if "image/png" not in each]
-    text = re.sub(r"( at )?0x[0-9a-f]+|<IPython.*?>", "", " ".join(map("".join, parts)))
+    text = " ".join(part for part in map("".join, parts) if not part.startswith("Note: "))
+    text = re.sub(r"( at )?0x[0-9a-f]+|<IPython.*?>", "", text)
     number = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
     return re.sub(number, " ", text).split(), [float(found) for found in re.findall(number, text)]
 

@@ -17,7 +17,6 @@ from noverec_nb.pipeline.combiners import Blend
 from noverec_nb.pipeline.pipeline import Pipeline
 from noverec_nb.pipeline.sources import Alone, Candidates, Parts
 from noverec_nb.present.cli import app
-from noverec_nb.present.explorer import Explorer
 from noverec_nb.rerank.names import RERANKERS, get_reranker
 from noverec_nb.scorers.ease import EASE
 from noverec_nb.scorers.names import SCORERS
@@ -147,7 +146,7 @@ def test_requests_keep_their_times(tables, tuned):
 
 def test_the_explorer_of_a_loaded_tuning_opens_on_its_figures(tuned, tmp_path):
     loaded = nr.Result.load(tuned.save(tmp_path / "run"))
-    values = Explorer(loaded, loaded.pipeline()).values
+    values = loaded.explore().values
     chosen = tuned.metrics.query("system == 'tuned' and split == 'validation'")
     assert values == pytest.approx(chosen[list(values)].iloc[0].to_dict())
 

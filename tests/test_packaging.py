@@ -40,7 +40,7 @@ def test_a_read_only_wheel_install_runs_offline(tmp_path):
     command = [sys.executable, "-B", "-c", OFFLINE_RUN, site, "run"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert nr.Result.load(tmp_path / "noverec-run").summary.startswith("In a replay of movielens-small")
+    assert nr.Result.load(tmp_path / "noverec-run").summary.startswith("Ship the setting")
     assert sorted(site.rglob("*")) == installed and list(tmp_path.glob("cache/**/*.nbi"))
 
 

@@ -1,5 +1,6 @@
 """The main run: its figures, its honesty, and the ways to use its result."""
 
+import inspect
 from dataclasses import replace
 
 import numba
@@ -12,6 +13,7 @@ import noverec_nb as nr
 from noverec_nb.core.interfaces import Metric
 from noverec_nb.data import folds
 from noverec_nb.data.splits import split_last
+from noverec_nb.experiment.options import Options
 from noverec_nb.experiment.statistics import verdict
 from noverec_nb.pipeline.recommender import Recommender
 from noverec_nb.rerank.mmr import MMR
@@ -171,12 +173,18 @@ def test_tiny_logs_give_a_report(users, k, tmp_path):
         ({"methods": "magic"}, "no method named"),
         ({"signals": {"mine": object()}}, "not a scorer"),
         ({"min_user": 500}, "Nothing is left"),
-        ({"bugdet": 0.1}, "budget"),
     ],
 )
 def test_bad_options_are_named(shop, options, words):
     with pytest.raises(nr.InputError, match=words):
         nr.run(*shop, **options)
+
+
+def test_every_option_is_in_the_signature_of_run_with_its_default():
+    parameters = inspect.signature(nr.run).parameters
+    assert {name: parameters[name].default for name in vars(Options())} == vars(Options())
+    with pytest.raises(TypeError, match="bugdet"):
+        nr.run(bugdet=0.1)
 
 
 def test_recommendations_do_not_depend_on_who_else_is_served(shop, shop_run):

@@ -15,7 +15,6 @@ from noverec_nb.core.ids import TEXT
 from noverec_nb.pipeline.served import FITTED
 from noverec_nb.present import result as result_module
 from noverec_nb.present.cli import app
-from noverec_nb.present.explorer import Explorer
 
 ODD_IDS = ["<script>", "$x^$", "[red]", "=1+1", "007", "NA", 'a,"b"', "crème"]
 
@@ -174,7 +173,7 @@ def test_a_folder_of_format_1_opens_whole_and_is_not_changed(format_1, tmp_path)
         assert getattr(result, name).to_csv(index=False, lineterminator="\r\n").encode() == before[Path(f"{name}.csv")]
     assert result.summary.startswith("These figures look ahead") and result.roles.baseline == "itemknn"
     assert nr.Result.load(result.save(tmp_path / "again")) == result and contents(folder) == before
-    shown = Explorer(result, result.pipeline("accurate")).values
+    shown = result.explore(system="accurate").values
     stored = result.metrics.query("system == 'accurate' and split == 'validation'").iloc[0]
     assert shown == pytest.approx(stored[list(shown)].to_dict())
 

@@ -1,4 +1,4 @@
-"""The built site and a saved report, as a browser shows them."""
+"""The built site, as a browser shows it."""
 
 import re
 from functools import partial
@@ -100,16 +100,4 @@ def test_search_finds_a_chapter_whose_code_unfolds(home):
         expect(source.locator("pre")).to_be_hidden()
         source.locator("summary").click()
         expect(source.locator("pre")).to_be_visible()
-    assert outside == []
-
-
-def test_a_report_needs_no_network_and_fits_a_phone(shop_run, tmp_path):
-    report = shop_run.save(tmp_path / "run").as_uri()
-    with open_page(report) as (page, outside):
-        for width in [1400, PHONE]:
-            page.set_viewport_size({"width": width, "height": 800})
-            page.goto(report)
-            widths = page.evaluate("[...document.images].map(image => image.naturalWidth)")
-            assert widths and all(widths) and overflow(page) == 0
-        assert shop_run.summary[:40] in page.inner_text("body")
     assert outside == []

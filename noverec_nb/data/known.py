@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/02_data/07_known.ipynb #f1e81d80
+# %% ../../nbs/02_data/07_known.ipynb #ce2dfb3b
 import os
 import re
 import zipfile
@@ -18,6 +18,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.messages import InputError, check_choice, progress
 from .assemble import ItemTable, item_table
@@ -87,7 +88,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/02_data/07_known.ipynb #4c417a6e
+# %% ../../nbs/02_data/07_known.ipynb #4382df3f
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -156,6 +157,7 @@ def _read_folder(
     return read_tables(log, items, name, columns, dates, features, quiet=published)
 
 
+@long_call("Reading")
 def load(
     name_or_path: Source = "movielens-small",  # A known name, a folder or zip, or anything that `read` takes
     items: Source = None,  # Replaces the data set's own items table

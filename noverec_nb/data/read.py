@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'origin_of', 'interpreted', 'read_tables', 'read']
 
-# %% ../../nbs/02_data/06_read.ipynb #8ef1305b
+# %% ../../nbs/02_data/06_read.ipynb #7bce65d7
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.meaning import check_meaning
 from ..core.messages import InputError, collect_notes
@@ -23,7 +24,7 @@ from .files import Source, is_file, short_name
 from .items import read_items
 from .tables import Log, open_tables, read_log
 
-# %% ../../nbs/02_data/06_read.ipynb #75f8969c
+# %% ../../nbs/02_data/06_read.ipynb #5f3d47b5
 IN_MEMORY = "<a table in memory>"
 
 
@@ -65,6 +66,7 @@ def read_tables(
     return replace(data, notes=tuple(notes))
 
 
+@long_call("Reading")
 def read(
     source: Source,  # `user_id, item_id[, rating][, timestamp][, event][, quantity]`, under any usual names
     items: Source = None,  # Titles and features: `item_id[, title], genres`, tags in long form, or an embedding

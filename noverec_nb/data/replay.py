@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WINDOWS', 'PER_USER', 'PER_WINDOW', 'window_starts', 'Replay']
 
-# %% ../../nbs/02_data/13_replay.ipynb #d9e717f8
+# %% ../../nbs/02_data/13_replay.ipynb #c1577477
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,9 +20,10 @@ from ..core.kernels import Array
 from ..core.meaning import merge
 from ..core.messages import InputError, check_count
 from ..core.requests import Requests, requests_of, rows_up_to
-from .folds import Fold, Protocol, show_time
+from .folds import Fold, Protocol
+from .values import show_time
 
-# %% ../../nbs/02_data/13_replay.ipynb #120110a4
+# %% ../../nbs/02_data/13_replay.ipynb #bed99f2f
 WINDOWS = {"validation": (1, 2), "test": (3, 4, 5, 6)}
 
 
@@ -32,8 +33,10 @@ def window_starts(times: Array, cut: float | None = None) -> Array:
         return np.asarray(times[np.arange(4, 10) * len(times) // 10])
     earlier = int(np.searchsorted(times, cut))
     if not 0 < earlier < len(times):
-        span = f"its timestamps run from {times[0]} to {times[-1]}"
-        raise InputError(f"A cut at {cut} leaves one side of the log empty: {span}. Choose a cut between them.")
+        span = f"it runs from {show_time(times[0], times)} to {show_time(times[-1], times)}"
+        raise InputError(
+            f"A cut at {show_time(cut, times)} leaves one side of the log empty: {span}. Choose a cut between them."
+        )
     validation = np.array([4, 5]) * earlier // 6
     test = earlier + np.arange(4) * (len(times) - earlier) // 4
     return np.asarray(times[np.concatenate([validation, test])])
@@ -80,7 +83,7 @@ def _targets(asked: Requests, data: Dataset) -> Dataset:
         asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
     )
 
-# %% ../../nbs/02_data/13_replay.ipynb #9aa09e0f
+# %% ../../nbs/02_data/13_replay.ipynb #dbfd533c
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -109,7 +112,7 @@ class Replay(Protocol):
     @property
     def description(self) -> str:
         """How the log was divided, in words."""
-        validation, test = (show_time(self.starts[window], self.data) for window in [0, 2])
+        validation, test = (show_time(self.starts[window], self.data.timestamps) for window in [0, 2])
         return (
             f"The log is replayed in order of time, and nothing looks ahead. Validation is two windows from "
             f"{validation} on, and the test four windows from {test} on. Models are refitted before each window."

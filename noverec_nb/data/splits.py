@@ -6,7 +6,7 @@
 __all__ = ['TRAIN', 'VALIDATION', 'TEST', 'Split', 'split_by_role', 'split_last', 'split_random', 'split_folds', 'split_time',
            'keep_active']
 
-# %% ../../nbs/02_data/08_splits.ipynb #236ed353
+# %% ../../nbs/02_data/08_splits.ipynb #baf4c00c
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ import pandas as pd
 from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.messages import InputError, check_count, check_share, counted, note
+from .values import show_time
 
 # %% ../../nbs/02_data/08_splits.ipynb #ead51082
 TRAIN, VALIDATION, TEST = range(3)
@@ -129,7 +130,7 @@ def split_folds(
         splits.append(split_by_role(data, np.where((activity > 1) & (fold == turn), TEST, roles), protocol))
     return splits
 
-# %% ../../nbs/02_data/08_splits.ipynb #313802ff
+# %% ../../nbs/02_data/08_splits.ipynb #f7e1e4ff
 def split_time(
     data: Dataset,
     cut: float | None = None,  # The first timestamp of the test period; by default the latest `share` of the rows
@@ -147,13 +148,14 @@ def split_time(
     times = every_time[data.is_target]
     cut = np.quantile(times, 1 - share, method="higher").item() if cut is None else cut
     if not times.min() < cut <= times.max():
-        span = f"its timestamps run from {times.min()} to {times.max()}"
-        raise InputError(f"A cut at {cut} leaves one side of {data.name} empty: {span}. Choose a cut between them.")
+        span = f"it runs from {show_time(times.min(), times)} to {show_time(times.max(), times)}"
+        cause = f"A cut at {show_time(cut, times)} leaves one side of {data.name} empty: {span}"
+        raise InputError(f"{cause}. Choose a cut between them.")
     start = np.quantile(times[times < cut], 1 - share, method="higher").item() if validation else cut
     between = data.where(data.is_target & (every_time >= start) & (every_time < cut))
     test = data.where(data.is_target & (every_time >= cut))
-    before = f", and validation from {start} up to then" if validation else ""
-    protocol = f"One cut in time: the test is everything from timestamp {cut} on{before}."
+    before = f", and validation from {show_time(start, times)} up to then" if validation else ""
+    protocol = f"One cut in time: the test is everything from {show_time(cut, times)} on{before}."
     return Split(data.before(start), between, test, data.before(cut), protocol)
 
 # %% ../../nbs/02_data/08_splits.ipynb #96b1b955

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Place', 'NULLS', 'NULL_WORDS', 'FORMULA_ID', 'id_in_csv', 'read_ids', 'as_lists', 'read_numbers', 'read_times',
-           'parse_time']
+           'show_time', 'parse_time']
 
 # %% ../../nbs/02_data/03_values.ipynb #2c716d2c
 import ast
@@ -289,7 +289,19 @@ def read_times(
     _refuse(times.isna().to_numpy()[codes], cells, place, f"is not a date{f' ({dates})' if dates else ''}. {remedy}")
     return np.asarray(_seconds(times)[codes])
 
-# %% ../../nbs/02_data/03_values.ipynb #e4cbdad6
+# %% ../../nbs/02_data/03_values.ipynb #75c7e8ce
+def show_time(
+    time: float,
+    among: Array | None,  # The timestamps of its log, which tell the unit
+) -> str:
+    """A timestamp as a date and time in UTC, or as it is if the unit is not known."""
+    times = np.asarray(among)
+    seconds = in_seconds(np.append(times[:: len(times) // 100 + 1], time))
+    if seconds is None:
+        return f"time {time}"
+    return f"{pd.Timestamp(seconds[-1], unit='s'):%Y-%m-%d %H:%M}".removesuffix(" 00:00")
+
+
 def parse_time(
     time: str | float | date,  # A timestamp as the data has them, or a date such as "2015-06-30"
     data: Dataset,

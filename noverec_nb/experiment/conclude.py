@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOBS', 'Choices', 'targets_table', 'with_ladder', 'conclude', 'signed']
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #9ba5cd15
+# %% ../../nbs/07_experiment/17_conclude.ipynb #7b06bcc2
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
@@ -18,8 +18,9 @@ from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.messages import counted, note
 from ..core.requests import Requests, table_of
-from ..data.folds import Fold
+from ..data.folds import Fold, Protocol
 from ..data.replay import Replay
+from ..data.values import show_time
 from .config import config_text, options_to_json
 from .ladder import Climb, climb, order_rungs
 from .options import Design
@@ -162,7 +163,20 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         ):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/07_experiment/17_conclude.ipynb #916b1bf4
+# %% ../../nbs/07_experiment/17_conclude.ipynb #ca21480a
+def _periods(protocol: Protocol, scored: Scored) -> dict[str, list[str]]:
+    """The first and the last time of the test's targets, and in a replay those of each window."""
+    targets, judged = scored.last.targets, next(iter(scored.lists.values())).users
+    if targets.timestamps is None:
+        return {}
+    times = targets.timestamps[np.isin(targets.users, judged)]
+    spans = {"test": times}
+    if isinstance(protocol, Replay):
+        windows = np.searchsorted(protocol.starts, times, side="right")
+        spans |= {f"window {window}": times[windows == window] for window in np.unique(windows)}
+    return {name: [show_time(own.min(), times), show_time(own.max(), times)] for name, own in spans.items()}
+
+
 def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
     requests = scored.values.requests
     cold = requests["situation"] == "no history"
@@ -170,6 +184,7 @@ def _about_data(design: Design, scored: Scored) -> dict[str, Any]:
         "name": design.data.name,
         "split": design.split,
         "protocol": design.protocol.description,
+        "periods": _periods(design.protocol, scored),
         "warnings": design.warnings,
         "set_aside": design.set_aside,
         "test_users": requests["user"].nunique(),
@@ -237,6 +252,7 @@ def conclude(design: Design, plan: Plan, parts: Parts, choices: Choices) -> Reco
             "rungs": [{knob: to_json(each)[knob] for knob in [*KNOBS, "resort"]} for each in choices.rungs],
         },
         "verdicts": verdicts.to_dict("records"),
+        "spread": {name: pd.Series(each[accuracy]).std() for name, each in by_user.items()},
         "examples": examples(scored, systems[roles.chosen], roles.reference, options.seed),
     }
     heldout = {"validation": choices.heldout, "test": targets_table([last], scored.lists[roles.chosen].users)}

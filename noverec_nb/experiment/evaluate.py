@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #a8fbf305
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #d991d946
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.messages import InputError, check_choice, check_count, check_share, collect_notes, counted, note
@@ -27,7 +28,7 @@ from .statistics import Measurements, compare, errors_of, means, measure, with_j
 from .values import by_user, numbered
 from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics
 
-# %% ../../nbs/07_experiment/02_evaluate.ipynb #351c3d67
+# %% ../../nbs/07_experiment/02_evaluate.ipynb #e50618b8
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
@@ -74,6 +75,7 @@ def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Meas
             note(f"{name}: {counted(count, who)} with {reason} left out of {metric.label}.")
 
 
+@long_call("Evaluating")
 def evaluate(
     recs: Source,  # A file, a folder of parts, a table or `Lists`; for several systems a list or mapping of those
     test: Source = None,  # Held-out interactions, for accuracy

@@ -8,7 +8,7 @@ __all__ = ['GOALS', 'MAX_K', 'OBJECT_OPTIONS', 'ENOUGH_USERS', 'DEFAULT_SHARE', 
 
 # %% ../../nbs/07_experiment/12_options.ipynb #298219e4
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +25,7 @@ from ..data.values import parse_time
 from .checks import set_aside
 from ..rerank.rules import Rules
 
-# %% ../../nbs/07_experiment/12_options.ipynb #c0a5ccaf
+# %% ../../nbs/07_experiment/12_options.ipynb #e126aa9a
 GOALS = ("NoveltyPop", "ILD", "Coverage")
 MAX_K = 1000
 OBJECT_OPTIONS = ("goals", "methods", "metrics", "signals", "model")  # Each takes names, or objects
@@ -48,7 +48,7 @@ class Options:
     goals: str | Sequence[str | Metric] = GOALS  # The metrics to raise
     methods: str | Sequence[str | Reranker] | None = None  # The re-rankers to try; by default those that suit the goals
     metrics: str | Sequence[str | Metric] = ()  # More metrics to report
-    signals: str | Sequence[str] | Mapping[str, str | Scorer] = field(default_factory=dict)  # More scorers to blend
+    signals: str | Sequence[str] | Mapping[str, str | Scorer] = ()  # More scorers to blend
     model: str | Scorer | None = None  # Your own scorer, to be the reference in place of the learned blend
     rules: Rules | Mapping[str, Any] | None = None  # What every list must keep to
     repeats: bool = False  # May seen items be listed, and be targets?

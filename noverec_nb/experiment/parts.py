@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ROWS_AT_ONCE', 'LISTS', 'Piece', 'is_folder', 'pieces_of', 'rerank_parts', 'read_parts']
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #a91f6ad8
+# %% ../../nbs/07_experiment/04_parts.ipynb #30709c94
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +22,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..core.bars import long_call
 from ..core.ids import TEXT, encode, hash_ids
 from ..core.kernels import Array
 from ..core.messages import InputError, collect_notes, counted, note
@@ -149,7 +150,7 @@ def _note_once(notes: Iterable[tuple[Piece, Sequence[str]]]) -> None:
     for first, *others in kinds.values():
         note(first + (f" Likewise in {counted(len(others), 'more part')}." if others else ""))
 
-# %% ../../nbs/07_experiment/04_parts.ipynb #84a3ee50
+# %% ../../nbs/07_experiment/04_parts.ipynb #af3c94bd
 LISTS = Folder("folder of lists", "_noverec.json", format=1, maker="`noverec rerank`")
 
 
@@ -176,6 +177,7 @@ def _rerank(job: _Job, numbered: tuple[int, Piece]) -> tuple[pd.DataFrame | None
     return None, counts, notes
 
 
+@long_call("Re-ranking")
 def rerank_parts(
     reranker: TunedReranker,  # From `result.reranker()`
     candidates: str | PathLike[str],  # A folder of Parquet parts

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN', 'TABLES', 'Record', 'check_run_destination', 'run_folder']
 
-# %% ../../nbs/07_experiment/14_record.ipynb #b39f0a76
+# %% ../../nbs/07_experiment/14_record.ipynb #71b30ed0
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -15,18 +15,19 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.messages import InputError
 from ..data.read import IN_MEMORY
 from ..data.values import id_in_csv
 from .config import config_text, sources_in
-from .formats import check_format_1, files_of, upgrade
+from .formats import check_format_1, files_of, upgrade, with_marks
 from .plan import Roles
 from ..pipeline.folders import Folder
 from ..pipeline.stored import checksum, named_type, read_data, type_name, write_data
 
-# %% ../../nbs/07_experiment/14_record.ipynb #5cc8d2f1
+# %% ../../nbs/07_experiment/14_record.ipynb #cf903000
 RUN = Folder("run", "run.json", format=2, maker="`noverec run`", own_files=files_of)
 # The attribute behind each CSV file
 TABLES = {
@@ -110,6 +111,7 @@ class Record:
         RUN.seal(folder, self.info | {"columns": types})
 
     @classmethod
+    @long_call("Opening the run")
     def load(cls, folder: str | PathLike[str]) -> Self:
         """Open a saved run, given its folder or the report in it."""
         folder = run_folder(folder)
@@ -119,11 +121,15 @@ class Record:
                 TABLES[name]: _read_table(folder / f"{name}.csv", types, data, escaped=info["format"] > 1)
                 for name, types in info.pop("columns").items()
             }
+            current = upgrade(info, data)
             if info["format"] == 1:
                 check_format_1(folder, info, data, tables)
+                current["examples"] = [
+                    with_marks(example, tables["scored"], tables["heldout"]) for example in current["examples"]
+                ]
             own_config = info["format"] > 1 and (folder / "config.toml").is_file()
             config = (folder / "config.toml").read_text(encoding="utf-8") if own_config else ""
-            return cls(**tables, info=upgrade(info, data), data=data, exposure=exposure, config=config)
+            return cls(**tables, info=current, data=data, exposure=exposure, config=config)
 
 
 def check_run_destination(folder: str | PathLike[str], inputs: Iterable[object]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rerank', 'blend']
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #857bfe73
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #ab9dcc3c
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.ids import find
 from ..core.interfaces import Reranker
@@ -29,7 +30,7 @@ from ..rerank.names import get_reranker
 from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #50723aa2
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #01339039
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given, users = pd.to_numeric(pd.Series(diversity), errors="coerce"), candidates.user_ids[candidates.users]
     if given.index.has_duplicates or given.index.hasnans:
@@ -41,6 +42,7 @@ def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: 
     return np.asarray(values)
 
 
+@long_call("Re-ranking")
 def rerank(
     candidates: Source,  # Each user's candidates: a file, a table or `Lists`
     items: Source = None,  # Item features
@@ -91,7 +93,7 @@ def rerank(
         note_unmet(item_rules.unmet(reranked, k))
     return table_of(reranked, inputs.train).infer_objects()
 
-# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #56cbfd02
+# %% ../../nbs/07_experiment/03_rerank_lists.ipynb #63f6a14a
 def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[str]) -> Array:
     given = pd.Series(1.0, names) if weights is None else pd.to_numeric(pd.Series(weights), errors="coerce")
     values = (given.reindex(names) if isinstance(weights, Mapping) else given).to_numpy(float)
@@ -121,6 +123,7 @@ def _pooled(systems: Mapping[str, Lists], asked: Dataset) -> Pool:
     return Block(Parts(), asked, users).pool(lists, dict(zip(systems, values.swapaxes(0, 1), strict=True)))
 
 
+@long_call("Blending")
 def blend(
     recs: Sequence[Source] | Mapping[str, Source],  # Several systems' lists
     weights: Sequence[float] | Mapping[str, float] | None = None,  # In the same order, or by name; by default equal

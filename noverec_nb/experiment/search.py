@@ -54,8 +54,8 @@ def costs(trials: Trials, reference: Trials, doubt: float) -> Array:
     error = np.maximum(error, 1 / (np.count_nonzero(reference.accuracies[0]) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
-# %% ../../nbs/07_experiment/09_search.ipynb #5d54bae3
-STRENGTHS = np.concatenate([np.linspace(0.1, 1.5, 15), [1.7, 1.9, 2.2, 2.5, 3]])
+# %% ../../nbs/07_experiment/09_search.ipynb #e927fff5
+STRENGTHS = np.concatenate([np.arange(1, 16) / 10, [1.7, 1.9, 2.2, 2.5, 3]])
 _TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
 _LARGEST = np.array([100.0, 100.0, 1.0, 1000.0])
 _POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5), (0.4, 0.4, 0.4)]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Measurements', 'JACKKNIFE_GROUPS', 'measure', 'means', 'Interval', 'interval', 'Pooled', 'with_jackknife',
-           'standard_error', 'difference', 'errors_of', 'Verdict', 'worst_loss', 'verdict', 'compare']
+           'standard_error', 'difference', 'errors_of', 'Verdict', 'worst_loss', 'verdict', 'rounded_up', 'compare']
 
 # %% ../../nbs/07_experiment/01_statistics.ipynb #27746f78
 from collections.abc import Iterable, Mapping
@@ -98,7 +98,7 @@ def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, st
     ]
     return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
-# %% ../../nbs/07_experiment/01_statistics.ipynb #6f9a9100
+# %% ../../nbs/07_experiment/01_statistics.ipynb #3f0e24d1
 class Verdict(NamedTuple):
     """Whether accuracy stayed within the budget."""
 
@@ -139,9 +139,13 @@ def _users_needed(margins: Array, hit: float) -> float:
         return np.nan
     errors = ((ndtri(0.975) + ndtri(0.8)) / margins.mean()) ** 2
     half = errors * margins.var(ddof=1) / 2
-    needed = max(half + np.sqrt(half**2 + 2 * errors * hit**2), len(margins) + 1)
-    step = 10 ** max(np.floor(np.log10(needed)) - 1, 0)  # Two digits are all that it deserves.
-    return float(np.ceil(needed / step) * step)
+    return rounded_up(max(half + np.sqrt(half**2 + 2 * errors * hit**2), len(margins) + 1))
+
+
+def rounded_up(users: float) -> float:
+    """An estimated number of users, to the two digits that it deserves."""
+    step = 10 ** max(np.floor(np.log10(users)) - 1, 0)
+    return float(np.ceil(users / step) * step)
 
 
 def compare(

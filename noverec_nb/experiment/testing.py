@@ -92,26 +92,37 @@ def _same_for_all(tables: Sequence[pd.DataFrame], systems: Sequence[str], metric
     measured = {metric.label: rows[metric.label].to_numpy() for metric in metrics if metric.label in rows}
     return Values(rows.drop(columns=list(measured)), dict.fromkeys(systems, measured))
 
-# %% ../../nbs/07_experiment/16_testing.ipynb #de410860
+# %% ../../nbs/07_experiment/16_testing.ipynb #0a79de7a
+def _example(scored: Scored, pipeline: Pipeline, against: str, request: Array) -> dict[str, Any]:
+    fold = scored.last
+    names = item_names(fold.asked)
+    targets = fold.targets.histories(request).items
+    before = scored.lists[against].of_users(request).items[0]
+    before = before[before >= 0]
+    reasons = explained(replace(pipeline, parts=scored.parts), fold.asked, request, fold.candidates)
+    after = fold.asked.item_ids.get_indexer(reasons["item_id"])
+
+    def described(items: Array, other_list: Array) -> pd.DataFrame:
+        return pd.DataFrame(
+            {"title": names[items], "hit": np.isin(items, targets), "shared": np.isin(items, other_list)}
+        )
+
+    listed_first = targets[np.argsort(~np.isin(targets, [*before, *after]), kind="stable")]
+    return {
+        "user_id": str(fold.asked.user_ids[request[0]]),
+        "history": names[fold.asked.histories(request).items[::-1][:5]].tolist(),
+        "targets": names[listed_first[:5]].tolist(),
+        "more_targets": len(targets[5:]),
+        "against": against,
+        "before": described(before, after).to_dict("records"),
+        "after": described(after, before).join(reasons[["because", "reason"]]).to_dict("records"),
+    }
+
+
 def examples(scored: Scored, pipeline: Pipeline, against: str, seed: int) -> list[dict[str, Any]]:
     """Three users' histories and targets, the list of the system `against`, and that of `pipeline` with its reasons."""
-    fold, found = scored.last, []
-    asked, names = fold.asked, item_names(fold.asked)
-    drawn = shuffled_users(fold.targets, seed)
-    drawn = drawn[np.isin(drawn, fold.users) & (asked.activity[drawn] > 0)]
-    for request in drawn[~asked.user_ids[drawn].duplicated()][:3, None]:
-        targets, before = fold.targets.histories(request).items, scored.lists[against].of_users(request).items[0]
-        after = explained(replace(pipeline, parts=scored.parts), asked, request, fold.candidates)
-        listed = asked.item_ids.get_indexer(after["item_id"])
-        after = after.assign(title=names[listed].tolist(), hit=np.isin(listed, targets))
-        found.append(
-            {
-                "user_id": str(asked.user_ids[request[0]]),
-                "history": names[asked.histories(request).items[::-1][:5]].tolist(),
-                "targets": names[targets[:5]].tolist(),
-                "against": against,
-                "before": [{"title": names[item], "hit": item in targets} for item in before[before >= 0]],
-                "after": after[["title", "hit", "because", "reason"]].to_dict("records"),
-            }
-        )
-    return found
+    asked = scored.last.asked
+    drawn = shuffled_users(scored.last.targets, seed)
+    drawn = drawn[np.isin(drawn, scored.last.users) & (asked.activity[drawn] > 0)]
+    one_for_each_user = drawn[~asked.user_ids[drawn].duplicated()]
+    return [_example(scored, pipeline, against, request) for request in one_for_each_user[:3, None]]

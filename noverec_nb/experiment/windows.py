@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Policy', 'Window', 'visit_folds', 'window_edges', 'fixed', 'rotating', 'best_recent', 'replay_windows']
 
-# %% ../../nbs/07_experiment/20_windows.ipynb #6723f129
+# %% ../../nbs/07_experiment/20_windows.ipynb #e4038671
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -13,6 +13,7 @@ from itertools import pairwise
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import Array, in_parallel
@@ -123,7 +124,8 @@ def best_recent(*models: str) -> Policy:
 
     return lists
 
-# %% ../../nbs/07_experiment/20_windows.ipynb #93e830a1
+# %% ../../nbs/07_experiment/20_windows.ipynb #2f093edc
+@long_call("Replaying")
 def replay_windows(
     data: Dataset,
     systems: Mapping[str, Policy],

@@ -44,8 +44,9 @@ from noverec_nb.metrics.top_n import (
     UserCoverage,
 )
 
-# %% ../../nbs/04_metrics/19_names.ipynb #82de0127
+# %% ../../nbs/04_metrics/19_names.ipynb #833ebe56
 def _group_gap(k: int = 10, metric: str = "NDCG") -> GroupGap:
+    """How far apart another metric is for users of niche, diverse and blockbuster taste."""
     return GroupGap(k, build(metric.replace("/", ":"), METRICS, "metric", k=k))
 
 

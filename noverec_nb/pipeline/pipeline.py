@@ -26,7 +26,7 @@ from .sources import Alone, Block, Candidates, Parts, Pool, Signals, Source, sta
 from ..rerank.rules import InOrder
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/06_pipeline/05_pipeline.ipynb #92583765
+# %% ../../nbs/06_pipeline/05_pipeline.ipynb #47831ed7
 def n_candidates(k: int) -> int:
     """How many items a re-ranker chooses from."""
     return max(100, 2 * k)
@@ -125,7 +125,9 @@ class Pipeline:
             pool = self.source.pool(Block(self.parts, asked, users, candidates))
             return self.rank(pool, self.combiner.relevance(pool), asked).lists
         jobs = chunks(users, asked.n_items)
-        return stack(in_parallel(lambda chunk: serve([self], self.parts, asked, chunk, candidates)[0], jobs))
+        return stack(
+            in_parallel(lambda chunk: serve([self], self.parts, asked, chunk, candidates)[0], jobs, "Making lists")
+        )
 
     def with_length(self, k: int) -> Self:
         """The same pipeline for lists of `k` items. The pool grows with the number of candidates."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAME_VISIT_SECONDS', 'UNKNOWN_ABSENCE_SECONDS', 'BATCH_SCORES', 'Recommender']
 
-# %% ../../nbs/06_pipeline/10_recommender.ipynb #342be05d
+# %% ../../nbs/06_pipeline/10_recommender.ipynb #a82ed76c
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset, runs_of
 from ..core.events import Events, in_seconds
 from ..core.ids import TEXT, Lookup
@@ -29,7 +30,7 @@ from .sources import MODEL
 from ..rerank.rules import InOrder, ItemRules, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
 
-# %% ../../nbs/06_pipeline/10_recommender.ipynb #463bdb4a
+# %% ../../nbs/06_pipeline/10_recommender.ipynb #047e0775
 SAME_VISIT_SECONDS, UNKNOWN_ABSENCE_SECONDS = 60, 86_400
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
@@ -179,6 +180,7 @@ class Recommender(Served):
         codes = np.array(list(dict.fromkeys(codes.tolist())), int)
         return _of_known(data, known_ids[codes], np.where(codes < data.n_users, codes, -1))
 
+    @long_call("Making lists")
     def recommend(
         self,
         users: Hashable | Iterable[Hashable] | None = None,  # User ids; by default all

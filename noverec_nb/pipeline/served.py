@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVED_MODEL', 'FITTED', 'restore', 'by_name', 'Served']
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #445f58d5
+# %% ../../nbs/06_pipeline/09_served.ipynb #dc20e79e
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pandas as pd
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.ids import Lookup
 from ..core.kernels import Array
@@ -32,7 +33,7 @@ from .sources import Parts
 from .stored import for_rules, read_data, write_data
 from ..rerank.rules import ItemRules, Rules
 
-# %% ../../nbs/06_pipeline/09_served.ipynb #42c580f4
+# %% ../../nbs/06_pipeline/09_served.ipynb #c96768b2
 SAVED_MODEL, FITTED = Folder("model", "model.json", format=1, maker="`save`"), "noverec-fitted.npz"
 
 
@@ -86,10 +87,17 @@ class Served:
         return data
 
     @classmethod
+    @long_call("Fitting")
     def of(cls, pipeline: Pipeline, data: Dataset, seed: int = 0) -> Self:
         """Fit `pipeline` on `data`."""
         fitted_on = cls.prepare(data)
         return cls(pipeline.fit(fitted_on, seed), data, fitted_on, pipeline, seed)
+
+    def turned(self, pipeline: Pipeline) -> Self:
+        """Another setting of the same signals and re-ranker. They are not fitted again."""
+        return replace(
+            self, pipeline=pipeline.fit(self.fitted_on, self.seed, self.pipeline.parts), unfitted=pipeline, batch=None
+        )
 
     @classmethod
     def kept_in(cls, path: Path, stamp: str, pipeline: Pipeline, data: Dataset, seed: int = 0) -> Self:
@@ -118,6 +126,7 @@ class Served:
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.data!r}, k={self.pipeline.k})"
 
+    @long_call("Fitting")
     def refit(
         self,
         data: Source = None,  # A newer log; by default the same
@@ -154,6 +163,7 @@ class Served:
         """The fitted rules, with these items excluded as well."""
         return self._rules.excluding(codes) if codes else self.pipeline.parts.item_rules
 
+    @long_call("Saving")
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write it into a folder, whole or not at all, and return the folder's path."""
         parts, correction = self.pipeline.parts, self.pipeline.correction.for_items(self.data.item_ids)
@@ -176,6 +186,7 @@ class Served:
         return Path(folder)
 
     @classmethod
+    @long_call("Opening the model")
     def load(
         cls,
         folder: str | PathLike[str],  # That `save` wrote

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['note_counts', 'TunedReranker']
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #e97b6254
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #f131cebe
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.ids import TEXT, encode, find, spelling
 from ..core.kernels import Array, in_parallel, kernel
@@ -32,7 +33,7 @@ from .sources import Candidates, Pool
 from ..rerank.rules import ItemRules, note_unmet
 from ..scorers.recommend import relative_popularity
 
-# %% ../../nbs/06_pipeline/11_tuned.ipynb #9e9df188
+# %% ../../nbs/06_pipeline/11_tuned.ipynb #92819858
 def _with_spare(ids: pd.Index) -> pd.Index:
     return ids.append(pd.Index([ids.min() - 1 if ids.dtype.kind == "i" else ""]))
 
@@ -173,6 +174,7 @@ class TunedReranker(Served):
             replace(candidates, items=listed, scores=scores, item_ids=item_ids), asking
         ).infer_objects(), counts
 
+    @long_call("Re-ranking")
     def apply(
         self,
         candidates: Source,  # Each user's candidates: a file, a table or `Lists`

@@ -31,7 +31,7 @@ from noverec_nb.present.cli_settings import (
 )
 from .terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/09_present/12_cli_runs.ipynb #c4837dd1
+# %% ../../nbs/09_present/12_cli_runs.ipynb #9d5219e0
 DEFAULT_OUT = Path("noverec-run")
 K = Annotated[int, typer.Option("--k", "-k", help="The length of a list.")]
 Seed = Annotated[int, typer.Option(help="Settles ties and random draws.")]
@@ -57,7 +57,10 @@ def _given(**options: Any) -> dict[str, Any]:
 
 def _say(text: str) -> None:
     width = min(shutil.get_terminal_size().columns, 100)
-    print(textwrap.fill(printable(text), width) if sys.stdout.isatty() else printable(text), end="\n\n")
+    lines = printable(text).split("\n")
+    if sys.stdout.isatty():
+        lines = [textwrap.fill(line, width, subsequent_indent="  " * line.startswith("- ")) for line in lines]
+    print(*lines, "", sep="\n")
 
 
 def run(
@@ -112,8 +115,8 @@ def run(
 ) -> None:
     """Find the most discovery within an accuracy budget, and write a report."""
     from noverec_nb.experiment.record import check_run_destination
-    from noverec_nb.present.report import headline
     from noverec_nb.present.result import run
+    from noverec_nb.present.tables import headline
 
     with command():
         options = _given(**settings_of(context))
@@ -124,11 +127,8 @@ def run(
         report = result.save(out, keep_other=out is DEFAULT_OUT)
     _say(result.summary)
     k = result.info["options"]["k"]
-    for side in ["test", "validation"]:
-        table = headline(result, side).rename(columns=lambda label: label.replace(f"@{k}", ""))
-        print_table(table, f"On {side}, top {k}")
-        print()
-    print(f"Report: {printable(report)}")
+    print_table(headline(result).rename(columns=lambda label: label.replace(f"@{k}", "")), f"On test, top {k}")
+    print(f"\nReport: {printable(report)}")
 
 
 def recommend(
@@ -225,7 +225,15 @@ def tune(
         tables = {name: getattr(tuning, name).to_dict("records") for name in ["metrics", "comparisons"]}
         print(
             json.dumps(
-                plain({"summary": tuning.summary, "verdict": tuning.verdict, "chosen": tuning.chosen, **tables}),
+                plain(
+                    {
+                        "summary": tuning.summary,
+                        "outcome": str(tuning.outcome),
+                        "verdict": tuning.verdict,
+                        "chosen": tuning.chosen,
+                        **tables,
+                    }
+                ),
                 indent=2,
             )
         )

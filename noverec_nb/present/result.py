@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Result', 'run', 'tune']
 
-# %% ../../nbs/09_present/05_result.ipynb #f99022e8
+# %% ../../nbs/09_present/05_result.ipynb #5eb8dcea
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from html import escape
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,9 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..core.interfaces import Metric, Reranker
-from ..core.messages import InputError, check_choice, collect_notes, progress
+from ..core.bars import long_call
+from ..core.interfaces import Metric, Reranker, Scorer
+from ..core.messages import InputError, collect_notes, progress
 from ..data.columns import ColumnSpec
 from ..data.files import Source
 from ..data.gather import Period, gather_periods, name_sources
@@ -25,34 +25,42 @@ from ..data.known import load
 from ..data.read import origin_of
 from ..experiment.conclude import KNOBS, signed
 from ..experiment.execution import on_cluster
+from ..experiment.findings import Findings, Outcome
 from ..experiment.options import GOALS, Options
 from ..experiment.record import RUN, Record
 from ..experiment.run import run_experiment
-from ..experiment.serving import Model, pipeline_in, suited
+from ..experiment.serving import Model, Setting, pipeline_in, suited
 from ..experiment.summary import summary
 from ..experiment.tune import tune_experiment
 from ..pipeline.folders import read_json
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.recommender import Recommender
 from ..pipeline.tuned import TunedReranker
+from .answer import answer_html
+from .explorer import Explorer
 from .figures import draw, figures_of, png
-from .report import headline, render
+from .report import render
+from .tables import headline
 from ..rerank.rules import Rules
 
-# %% ../../nbs/09_present/05_result.ipynb #aeb0b1d5
+# %% ../../nbs/09_present/05_result.ipynb #f10df3f9
 class Result(Record):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
     @property
     def summary(self) -> str:
-        """The answer in a few sentences."""
+        """What to do, and why, in a few lines."""
         return summary(self)
+
+    @property
+    def outcome(self) -> Outcome:
+        """The advice in short: `ship`, `nothing safe`, `simple list` or `loss grows`."""
+        return Findings(self).outcome
 
     @property
     def verdict(self) -> str:
         """`kept` if the chosen system's loss is shown to be within the budget; otherwise usually `undecided`."""
-        pair = self.roles.chosen, self.roles.reference
-        return str(next(row["verdict"] for row in self.info["verdicts"] if (row["system"], row["reference"]) == pair))
+        return Findings(self).verdict
 
     @property
     def chosen(self) -> dict[str, Any]:
@@ -74,8 +82,7 @@ class Result(Record):
         return f"{self.summary}\n\n{headline(self).to_string(index=False, float_format='{:.4f}'.format)}"
 
     def _repr_html_(self) -> str:
-        table = headline(self).to_html(index=False, border=0, float_format="{:.4f}".format)
-        return f"<p>{escape(self.summary)}</p>{table}"
+        return str(answer_html(self)) + str(headline(self).to_html(index=False, border=0, float_format="{:.4f}".format))
 
     def plot(self, name: str = "frontier") -> Figure:
         """One of the report's figures.
@@ -94,6 +101,7 @@ class Result(Record):
             progress("Drawing", done, len(names))
         (folder / "report.html").write_text(render(self, wide, narrow), encoding="utf-8")
 
+    @long_call("Saving")
     def save(
         self,
         folder: str | PathLike[str],
@@ -113,7 +121,7 @@ class Result(Record):
 
     def pipeline(
         self,
-        system: str | None = None,  # A system or a rung, such as "accurate" or "rung-3"; by default the chosen one
+        system: Setting = None,  # A name such as "rung-3", or an explorer's setting; by default the chosen one
         parts: dict[str, Any] | None = None,  # For a loaded run: the scorers and re-rankers that were given as objects
     ) -> Pipeline:
         """One of the run's pipelines, with its parts unfitted."""
@@ -121,7 +129,7 @@ class Result(Record):
 
     def recommender(
         self,
-        system: str | None = None,  # As for `pipeline`
+        system: Setting = None,  # As for `pipeline`
         parts: dict[str, Any] | None = None,  # As for `pipeline`
     ) -> Recommender:
         """One of the run's systems or rungs, refitted on all the data."""
@@ -129,44 +137,74 @@ class Result(Record):
 
     def reranker(
         self,
-        system: str | None = None,  # As for `pipeline`
+        system: Setting = None,  # As for `pipeline`
         parts: dict[str, Any] | None = None,  # As for `pipeline`
     ) -> TunedReranker:
         """The tuned setting or another rung, fitted, for new candidates of the same model."""
         return self._fitted(TunedReranker, system, parts)
 
-    def _fitted(self, kind: type[Model], system: str | None, parts: dict[str, Any] | None) -> Model:
+    def _fitted(self, kind: type[Model], system: Setting, parts: dict[str, Any] | None) -> Model:
         pipeline = pipeline_in(suited(kind, self.info), self.exposure, system, {**self.parts, **(parts or {})})
         return kind.of(pipeline, self.data, self.info["seed"])
 
+    @long_call("Opening the explorer")
     def explore(
         self,
         parts: dict[str, Any] | None = None,  # As for `pipeline`
-    ) -> Any:
+        *,
+        system: str | None = None,  # The system or rung to start from; by default the chosen one
+    ) -> Explorer:
         """Sliders for the signals and the knobs, in JupyterLab. Needs the `widgets` extra."""
-        from noverec_nb.present.explorer import Explorer
-
-        return Explorer(self, self.pipeline(parts=parts)).widget
+        return Explorer(self, system, {**self.parts, **(parts or {})})
 
 
+@long_call("Running")
 def run(
     data: Source = "movielens-small",  # A `Dataset`, or anything that `nr.load` takes
     items: Source = None,  # As for `nr.load`
     *,
+    k: int = 10,  # The length of a list
+    seed: int = 0,
+    budget: float = 0.05,  # The share of the reference's NDCG that may be given up
+    goals: str | Sequence[str | Metric] = GOALS,  # The metrics to raise
+    methods: str
+    | Sequence[str | Reranker]
+    | None = None,  # The re-rankers to try; by default those that suit the goals
+    metrics: str | Sequence[str | Metric] = (),  # More metrics to report
+    signals: str | Sequence[str] | Mapping[str, str | Scorer] = (),  # More scorers to blend
+    model: str | Scorer | None = None,  # Your own scorer, to be the reference in place of the learned blend
+    rules: Rules | Mapping[str, Any] | None = None,  # What every list must keep to
+    repeats: bool = False,  # May seen items be listed, and be targets?
+    min_rating: float | None = None,  # The lowest rating that is positive
+    events: str | Mapping[str, float] | None = None,  # As for `read`
+    target: str | Sequence[str] | None = None,  # As for `read`
+    features: str | Sequence[str] | None = None,  # As for `read`
+    keep_bots: bool = False,  # Keep a user who has a huge share of the rows?
+    preset: str | None = None,  # "paper"
+    split: str | None = None,  # "replay", "last", "time" or "random"; by default a replay, if the log allows one
+    requests: int | None = None,  # In a replay: the most requests in a window; by default 5,000
+    cut: str | float | None = None,  # In a replay and under "time": the start of the test, as a timestamp or a date
+    held: int | float | None = None,  # Under "last" and "random": each user's rows in test; below 1, a share
+    ties: str | None = None,  # Under "last": "hash" (the default) or "file" orders equal times
+    min_user: int = 1,  # Leave out users with fewer items
+    min_item: int = 1,  # Leave out items with fewer users
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
-    **options: Any,  # The fields of `Options`: k, seed, budget, goals, model, rules, split...
 ) -> Result:
-    """Find the most discovery within an accuracy budget, and test it against the baselines."""
-    for name in options:
-        check_choice("option", name, [field.name for field in fields(Options)])
-    settings = Options(**options)
+    """Find the most discovery within an accuracy budget, and test it against the simple lists.
+
+    `budget` is the share of accuracy that may be given up, and `goals` are the metrics to raise.
+    The result's `summary` says what to do, and `save` writes the report.
+    """
+    given = locals()
+    options = Options(**{option.name: given[option.name] for option in fields(Options)})
     with on_cluster(client):
-        record = run_experiment(load(data, items, features=settings.features, columns=columns, dates=dates), settings)
+        record = run_experiment(load(data, items, features=features, columns=columns, dates=dates), options)
     return Result(**vars(record))
 
 
+@long_call("Tuning")
 def tune(
     candidates: Source,  # Lists that are longer than `k`, made without the validation data
     validation: Source,  # Held-out interactions

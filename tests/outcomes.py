@@ -1,0 +1,43 @@
+"""Made-up logs, and the options with which each gives one outcome of a run."""
+
+import numpy as np
+import pandas as pd
+
+import noverec_nb as nr
+
+N_ITEMS = 400
+START = 1_700_000_000
+YEAR = 365 * 86_400
+
+
+def made_log(users, by_taste, fashions, late_rush=0.0):
+    """A year of 24 choices a user. A share `by_taste` lies near the user's taste; the rest follow what sells.
+
+    What sells changes `fashions` times a year. In the last tenth, a share `late_rush` goes to old best-sellers.
+    """
+    rng, rows = np.random.default_rng(0), []
+    sales = [rng.permutation(1 / np.arange(1, N_ITEMS + 1)) for _ in range(fashions)]
+    best_sellers = sales[0] >= 1 / 12
+    for user in range(users):
+        taste = np.exp(-np.abs(np.arange(N_ITEMS) - rng.integers(N_ITEMS)) / 10)
+        unseen = np.ones(N_ITEMS, bool)
+        for moment in np.sort(rng.random(24)):
+            selling = sales[int(moment * fashions)]
+            chances = unseen * (by_taste * taste / taste.sum() + (1 - by_taste) * selling / selling.sum())
+            if moment > 0.9 and rng.random() < late_rush:
+                chances *= best_sellers
+            item = rng.choice(N_ITEMS, p=chances / chances.sum())
+            unseen[item] = False
+            rows.append((f"user-{user}", item, START + int(moment * YEAR)))
+    items = pd.DataFrame({"item_id": range(N_ITEMS)})
+    items["title"] = [f"Thing {item // 2}" for item in range(N_ITEMS)]  # Two items share each title.
+    items["genres"] = [f"G{item // 30}|H{item % 4}" for item in range(N_ITEMS)]
+    return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]), items
+
+
+RUNS = {
+    "ship": lambda: nr.run(*made_log(400, by_taste=0.6, fashions=4)),
+    "nothing safe": lambda: nr.run(*made_log(25, by_taste=0.6, fashions=4)),
+    "simple list": lambda: nr.run(*made_log(400, by_taste=0.0, fashions=1)),
+    "loss grows": lambda: nr.run(*made_log(400, by_taste=0.85, fashions=1, late_rush=0.55), budget=0.15),
+}
