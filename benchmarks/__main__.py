@@ -127,7 +127,7 @@ def describe(row: dict[str, Any]) -> str:
         lines.append(f"{name:<24}{side['seconds']:9.3g} s{side['cpu_seconds']:9.3g} s CPU{side['peak_mb']:8,.0f} MB")
     if "other" in row:
         wall, cpu, peak = (row["other"][key] / row["ours"][key] for key in ["seconds", "cpu_seconds", "peak_mb"])
-        goal = f"   goal {row['goal']} x" if row.get("goal") else ""
+        goal = f"   goal {row['goal']:.3g} x" if row.get("goal") else ""
         lines.append(f"{'ratio':<24}{wall:9.1f} x{cpu:9.1f} x    {peak:8.1f} x{goal}")
     if "compile_seconds" in row:
         lines.append(f"{'first call, tiny input':<24}{row['compile_seconds']:9.1f} s with compiling")

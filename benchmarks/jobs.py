@@ -143,14 +143,15 @@ def ratings(tiny: bool, folder: Path, plus: bool = False) -> Arrays:
 def shaped(
     tiny: bool,
     folder: Path,
+    n_items: int = 2000,
     dimensions: int = 0,  # Of an embedding that takes the place of the genres
     unlogged: int = 0,  # Items that are in the table and never in the log
     longest: int = 0,  # The number of items of one more user
     k: int = 10,
 ) -> Arrays:
-    """A log of 1,000 users, 2,000 items and 50,000 rows, with its items table, made awkward in one way."""
+    """A log of 1,000 users and 50,000 rows, with its items table, made awkward in one way."""
     rng, shrink = np.random.default_rng(0), 30 if tiny else 1
-    log, items = make_log(1000 // shrink, 2000 // shrink, 50_000 // shrink**2 + 300 * tiny)
+    log, items = make_log(1000 // shrink, n_items // shrink, 50_000 // shrink**2 + 300 * tiny)
     if more := max(unlogged, longest - len(items)) // shrink:
         extra = items.sample(more, replace=True, random_state=0).assign(item_id=len(items) + np.arange(more))
         items = pd.concat([items, extra], ignore_index=True)
@@ -292,7 +293,7 @@ JOBS |= {
         "One request for three clicks", "request", partial(embedded, kind="history"), goal=10
     ),
     "request-first": against_old("Loading, and a first request", "first_request", embedded, goal=5, once=True),
-    "run-default": against_old("The default run, with its report", "default_run", embedded),
+    "run-default": against_old("The default run, with its report", "default_run", embedded, goal=1 / 1.5),
     "parts-2m": Job(
         "rerank_parts, 2M users with 100 candidates",
         "parts",
@@ -310,9 +311,16 @@ JOBS |= {
         "rerank: 10,000 users, and ten times as many", "rerank_frames", candidates, compiles_as="mmr"
     ),
     "run-10x": tenfold(
-        "noverec run: 1,000 users, and ten times as many", "run", partial(files, size=(1000, 2000, 50_000))
+        "noverec run: 1,000 users, and ten times as many",
+        "run",
+        partial(files, size=(1000, 2000, 50_000)),
+        module="serving",
     ),
-    "run-embedding": awkward("run: with genres, and with embeddings of 768 numbers", harder={"dimensions": 768}),
+    "run-embedding": awkward(
+        "run: 10,000 items with genres, and with embeddings of 768 numbers",
+        make=partial(shaped, n_items=10_000),
+        harder={"dimensions": 768},
+    ),
     "run-unlogged": awkward("run: a table of the 2,000 logged items, and one of 500,000", harder={"unlogged": 498_000}),
     "run-crawler": awkward("run: as it is, and with one more user of 100,000 items", harder={"longest": 100_000}),
     "run-k": awkward("run: k = 100, and k = 1000", make=partial(shaped, k=100), harder={"k": 1000}, goal=12, long=True),
@@ -321,6 +329,6 @@ for name, (title, size) in {
     "run-20m": ("138,000 users, 27,000 items, 20M rows", (138_000, 27_000, 20_000_000)),
     "run-wide": ("50,000 users, 200,000 items, 3M rows", (50_000, 200_000, 3_000_000)),
 }.items():
-    large = partial(Job, function="run", long=True, compiles_as="run-10x")
+    large = partial(against_old, function="run", long=True, goal=1)
     JOBS[name] = large(f"{title}, with genres", make=partial(files, size=size))
     JOBS[f"{name}-bare"] = large(f"{title}, without an items table", make=partial(files, size=size, with_items=False))

@@ -1,8 +1,6 @@
 """Each job with noverec_nb. A function prepares what is not timed, and returns the call to time."""
 
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -97,18 +95,3 @@ def run_frames(given: Arrays) -> Call:
     if "embedding" in given:
         items = items.drop(columns="genres").assign(embedding=list(given["embedding"]))
     return lambda: nr.run(log, items, k=int(given["k"])).metrics.iloc[:, 2]
-
-
-def run(given: Arrays) -> Call:
-    """The whole command, from the CSV files to the run folder. Its output is the NDCG of each system."""
-    from noverec_nb.present.cli import app
-
-    folder = Path(str(given["folder"]))
-    arguments = ["run", folder / "log.csv", "--out", folder / "run"]
-    arguments += ["--items", folder / "items.csv"] if given["with_items"] else []
-
-    def call() -> Any:
-        app([str(argument) for argument in arguments], standalone_mode=False)
-        return pd.read_csv(folder / "run" / "metrics.csv")["NDCG@10"]
-
-    return call

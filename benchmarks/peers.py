@@ -95,7 +95,8 @@ def rerank_frames(given: Arrays) -> Call:
     recs, catalogue = table(given, "recs"), table(given, "items")
 
     def call() -> Any:
-        unit = _unit(catalogue["genres"].str.get_dummies("|").to_numpy())
+        mix, mixes = pd.factorize(catalogue["genres"])  # Splitting only the distinct ones is several times as fast.
+        unit = _unit(pd.Series(mixes).str.get_dummies("|").to_numpy())[mix]
         rows, scores = pd.Index(catalogue["item_id"]).get_indexer(recs["item_id"]), recs["score"].to_numpy()
         lists = recs.groupby("user_id").indices
         own_rows, own_scores = (rows[at] for at in lists.values()), (scores[at] for at in lists.values())

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 import noverec_nb as nr
 
@@ -54,6 +55,22 @@ def first_request(given: Arrays) -> Call:
 def default_run(given: Arrays) -> Call:
     folder, run = Path(str(given["folder"]), "old" if IS_OLD else "new"), nr.run
     return lambda: [int(run(min_item=int(given["min_item"])).save(folder).exists())]
+
+
+def run(given: Arrays) -> Call:
+    """The whole command, from the CSV files to the run folder. Its output is the NDCG of `discovery`."""
+    from noverec_nb.present.cli import app
+
+    folder = Path(str(given["folder"]))
+    out = folder / ("old" if IS_OLD else "new")
+    arguments = ["run", folder / "log.csv", "--out", out]
+    arguments += ["--items", folder / "items.csv"] if given["with_items"] else []
+
+    def call() -> Any:
+        app([str(argument) for argument in arguments], standalone_mode=False)
+        return pd.read_csv(out / "metrics.csv").query("system == 'discovery'")["NDCG@10"]
+
+    return call
 
 
 def _tuned(given: Arrays) -> Any:

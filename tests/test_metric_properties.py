@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import sparse
+from scipy.spatial.distance import pdist
 
+import noverec_nb as nr
 from noverec_nb.core.lists import Lists
 from noverec_nb.core.messages import InputError, collect_notes
 from noverec_nb.data.assemble import assemble, item_table
@@ -240,8 +242,22 @@ def test_bad_inputs_say_what_to_do():
         get_metrics(["Unexpectedness", Unexpectedness(expected=lists)])
 
 
+@pytest.mark.parametrize("density", [0.3, 1])
+def test_long_lists_have_the_ild_of_their_pairs(density):
+    rng = np.random.default_rng(0)
+    features = sparse.random_array((200, 12), density=density, format="csr", rng=0)
+    train = nr.read(pd.DataFrame({"user_id": 0, "item_id": range(200)}), features)
+    items = np.array([rng.permutation(200)[:60] for _ in range(3)], np.int32)
+    items[1, 40:] = items[2, 1:] = -1
+    lists = nr.Lists(np.zeros(3, int), items, np.zeros(items.shape), train.user_ids, train.item_ids)
+    vectors = [features[row[row >= 0]].toarray() for row in items[:2]]
+    expected = [pdist(each[each.any(axis=1)], "cosine").mean() for each in vectors]
+    np.testing.assert_allclose(get_metrics("ILD", 60)[0](lists, train), [*expected, np.nan])
+
+
 def test_distances_are_the_same_beyond_the_table_of_products(monkeypatch):
     lists, train, test = WORLDS[1]
+    train = replace(train, features=2 * train.features)  # Flags would need no table.
     metrics = get_metrics("ILD,ILD:distance=jaccard,EILD:discount=log:relevance=background")
     from_table = [metric(lists, train, test) for metric in metrics]
     monkeypatch.setattr("noverec_nb.core.similarity.TABLE_KINDS", 2)

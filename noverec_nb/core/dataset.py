@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/01_core/06_dataset.ipynb #02505b95
+# %% ../../nbs/01_core/06_dataset.ipynb #7b7b39da
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .events import Events, draw_lots
+from .events import Events, draw_lots, line_up
 from .ids import hash_ids
 from .kernels import Array, kernel
 from .meaning import Meaning, merge, number_pairs
@@ -96,7 +96,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/01_core/06_dataset.ipynb #fe6dcdc6
+# %% ../../nbs/01_core/06_dataset.ipynb #156d62c5
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -132,6 +132,7 @@ class Dataset:
     meaning: Meaning = Meaning()
     feature_columns: tuple[str, ...] = ()  # The `features` that were asked for, if any
     attributes: pd.DataFrame | None = None  # The columns of the items table, by item code; a code may repeat
+    laid_out: tuple[sparse.csr_array, Space] | None = None  # From `with_space`: the features, and their space
     origin: Mapping[str, Any] | None = None  # The arguments of `load` that give just these rows, if files do
 
     def __post_init__(self) -> None:
@@ -262,6 +263,16 @@ class Dataset:
         return np.concatenate([[0], np.cumsum(self.activity)])
 
     @cached_property
+    def sorted_times(self) -> Array:
+        """The times of `every_row`, in rising order."""
+        return np.sort(np.asarray(self.every_row.timestamps))
+
+    @cached_property
+    def by_item_and_time(self) -> tuple[Array, Array, Array]:
+        """`line_up` of the interactions. All the scorers that follow the log share it."""
+        return line_up(self.interactions, self.sorted_times, self.n_items)
+
+    @cached_property
     def catalogue(self) -> Array:
         """Per item: can it be recommended? The items table decides; without one, having an interaction does."""
         return np.asarray(self.popularity > 0) if self.listed is None else self.listed
@@ -283,7 +294,15 @@ class Dataset:
 
     @cached_property
     def _item_space(self) -> Space:
+        if self.laid_out is not None and self.laid_out[0] is self.features:
+            return self.laid_out[1]
         return self.user_space if self.features is None else feature_space(self.features)
+
+    def with_space(self) -> Self:
+        """The same data, with its features laid out for a long search. Every part of it shares that work."""
+        if self.features is None:
+            return self
+        return replace(self, laid_out=(self.features, feature_space(self.features, self.popularity)))
 
     def space(
         self,

@@ -5,20 +5,22 @@
 # %% auto #0
 __all__ = ['TEXT', 'encode', 'find', 'hash_ids', 'spelling', 'Lookup']
 
-# %% ../../nbs/01_core/03_ids.ipynb #610268b7
+# %% ../../nbs/01_core/03_ids.ipynb #dd7f9b6d
 import re
 import unicodedata
 from collections.abc import Hashable, Sequence
 from functools import cached_property
 from operator import itemgetter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from .kernels import Array
+from .kernels import Array, kernel
 
-# %% ../../nbs/01_core/03_ids.ipynb #27a398c4
+# %% ../../nbs/01_core/03_ids.ipynb #222ca7ac
 # Text in Arrow, with NaN where there is none: what pandas 3 calls "str".
 TEXT = pd.StringDtype("pyarrow_numpy") if pd.__version__.startswith("2.2.") else pd.StringDtype("pyarrow", np.nan)
 
@@ -28,8 +30,12 @@ def _exact(ids: pd.Index) -> pd.Index:
     text = ids.astype(TEXT)
     if ids.dtype.kind in "iu":
         return text
-    text = text.str.normalize("NFC") if text.str.contains(r"[^\x00-\x7f]").any() else text
-    return text.str.strip().str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True)
+    if not pc.all(pc.string_is_ascii(pa.array(text.array)), min_count=0).as_py():
+        text = text.str.normalize("NFC")
+    text = text.str.strip()
+    return (
+        text.str.replace(r"^(-?[0-9]+)\.0+$", r"\1", regex=True) if text.str.contains(".0", regex=False).any() else text
+    )
 
 
 def _loose(exact: pd.Index) -> pd.Index:
@@ -41,6 +47,8 @@ def _keys(tables: Sequence[pd.Index]) -> list[pd.Index]:
     if all(ids.dtype.kind == "i" for ids in tables):
         return list(tables)
     exact = [_exact(ids) for ids in tables]
+    if not any(ids.str.startswith("0").any() for ids in exact):
+        return exact
     spellings = [_loose(ids.unique()) for ids in exact]
     contested = pd.Index(np.concatenate([loose[loose.duplicated()] for loose in spellings]), dtype=TEXT)
     return [(loose := _loose(ids)).where(~loose.isin(contested), ids) for ids in exact]
@@ -48,45 +56,84 @@ def _keys(tables: Sequence[pd.Index]) -> list[pd.Index]:
 
 def _order(keys: pd.Index) -> Array:
     if keys.dtype.kind == "i":
-        return np.argsort(keys.to_numpy())
+        return np.argsort(keys.to_numpy(), kind="stable")  # Quickest on keys that are nearly in order
     # Whole numbers sort by value when shorter ones come first.
-    length = np.where(keys.str.fullmatch("[0-9]+"), keys.str.len(), np.inf)
-    return np.asarray(pd.DataFrame({"length": length, "key": keys}).sort_values(["length", "key"]).index)
+    text = pa.array(keys.array)
+    length = np.where(pc.ascii_is_decimal(text), pc.binary_length(text), np.inf)
+    by = pa.table({"length": length, "key": text})
+    return np.asarray(pc.sort_indices(by, [("length", "ascending"), ("key", "ascending")]), np.int64)
 
-# %% ../../nbs/01_core/03_ids.ipynb #6b6190b7
-def _factorise(column: pd.Series) -> tuple[Array, pd.Index]:
-    """Each row's place among the column's distinct ids, and those ids."""
-    if isinstance(column.dtype, np.dtype) and column.dtype.kind == "i" and len(values := column.to_numpy()):
-        if values.min() >= 0 and (size := int(values.max()) + 1) <= 4 * len(values):  # A table beats hashing.
-            present = np.zeros(size, bool)
-            present[values] = True
-            places = np.cumsum(present, dtype=np.int32) - 1
-            return places.take(values, mode="wrap"), pd.Index(np.flatnonzero(present), dtype=values.dtype)
-    return cast(tuple[Array, pd.Index], pd.factorize(column))
+# %% ../../nbs/01_core/03_ids.ipynb #22a78aa2
+@kernel
+def _mark(numbers: Array, present: Array) -> None:
+    for number in numbers:
+        present[number] = True
+
+
+@kernel
+def _look_up(by_number: Array, numbers: Array, out: Array) -> None:
+    for row in range(len(numbers)):
+        out[row] = by_number[np.uint64(numbers[row])]
+
+
+class _Column(NamedTuple):
+    """A column of ids as small whole numbers."""
+
+    numbers: Array  # One for each row
+    used: Array  # The numbers that occur
+    ids: pd.Index  # The id behind each of those
+
+    @classmethod
+    def of(cls, column: pd.Series) -> "_Column":
+        if column.dtype == "category":
+            numbers, ids = column.array.codes, column.array.categories
+        elif isinstance(column.dtype, np.dtype) and column.dtype.kind == "i" and _is_compact(column.to_numpy()):
+            numbers, ids = column.to_numpy(), pd.RangeIndex(int(column.to_numpy().max()) + 1)
+        else:
+            numbers, ids = pd.factorize(column)
+            return cls(numbers, np.arange(len(ids)), ids)
+        present = np.zeros(len(ids), bool)
+        _mark(numbers, present)
+        used = np.flatnonzero(present)
+        return cls(numbers, used, ids[used] if column.dtype == "category" else pd.Index(used, dtype=numbers.dtype))
+
+    def as_codes(self, codes: Array) -> Array:
+        """Each row's code, given that of each of `ids`."""
+        by_number = np.zeros(self.used.max(initial=0) + 1, np.int32)
+        by_number[self.used] = codes
+        codes = np.empty(len(self.numbers), np.int32)
+        _look_up(by_number, self.numbers, codes)
+        return codes
+
+
+def _is_compact(numbers: Array) -> bool:
+    """Would a table with a place for each number be quicker than hashing?"""
+    return bool(len(numbers) and numbers.min() >= 0 and numbers.max() < 4 * len(numbers))
 
 
 def encode(
     *columns: Any,  # One column of ids from each table, without missing values
 ) -> tuple[pd.Index, list[Array]]:  # The id of each code, and each column as codes
     """Give the ids of several tables one set of codes. An id keeps its spelling in the first table that has it."""
-    factors = [_factorise(pd.Series(column, copy=False)) for column in columns]
-    distinct = [pd.Index(np.asarray(ids)) if ids.dtype == "category" else ids for _, ids in factors]
+    numbered = [_Column.of(pd.Series(column, copy=False)) for column in columns]
+    distinct = [column.ids for column in numbered]
     keys = _keys([ids if len(ids) else pd.Index([], dtype="int64") for ids in distinct])
-    all_keys = keys[0].append(keys[1:])
-    first = np.flatnonzero(~all_keys.duplicated())
-    first = first[_order(all_keys[first])]
-    sorted_keys = all_keys[first]
-    codes = [
-        sorted_keys.get_indexer(key).astype(np.int32).take(rows) for key, (rows, _) in zip(keys, factors, strict=True)
-    ]
+    key_numbers, distinct_keys = pd.factorize(keys[0].append(keys[1:]))
+    order = _order(distinct_keys)
+    # A key's number is one more than any before it, just where it first appears.
+    first = np.flatnonzero(np.diff(np.maximum.accumulate(key_numbers), prepend=-1))[order]
+    code_of = np.empty(len(order), np.int32)
+    code_of[order] = np.arange(len(order))
+    by_table = np.split(code_of[key_numbers], np.cumsum([len(key) for key in keys[:-1]], dtype=int))
+    codes = [column.as_codes(own) for column, own in zip(numbered, by_table, strict=True)]
 
     # Only the tables that give an id its spelling decide the type of the ids.
     table = np.repeat(np.arange(len(keys)), [len(key) for key in keys])
-    givers = np.unique(table[first]).tolist() or [0]
+    givers = np.flatnonzero(np.bincount(table[first])).tolist() or [0]
     spellings = [distinct[giver] for giver in givers]
     if len({ids.dtype.kind for ids in spellings}) > 1:
         spellings = [ids.astype(object) for ids in spellings]
-    position = np.cumsum(np.isin(table, givers)) - 1
+    position = np.cumsum(np.isin(np.arange(len(keys)), givers)[table]) - 1
     return spellings[0].append(spellings[1:])[position[first]].rename(None), codes
 
 

@@ -87,7 +87,7 @@ def stack(parts: Sequence[Lists]) -> Lists:
     }
     return replace(parts[0], **arrays)
 
-# %% ../../nbs/01_core/08_lists.ipynb #f070ca88
+# %% ../../nbs/01_core/08_lists.ipynb #2d519d51
 @kernel
 def _raise_to(peaks: Array, scores: Array) -> None:
     for lane in range(len(scores)):  # Adding 0 forces a plain store; a conditional one is five times slower.
@@ -121,13 +121,14 @@ def select_top(scores: Array, columns: Array, best: Array) -> None:
     """Fill `columns` and `best` with the places and values of the largest `scores`; -1 and NaN past the last."""
     n, k = len(scores), len(columns)
     lanes = 32 * ((n if n < 4 * k else int(np.sqrt(n * k))) // 32 + 1)
-    peaks = np.full(lanes, -np.inf, scores.dtype)
+    peaks = np.empty(lanes, scores.dtype)
+    peaks.fill(-np.inf)
     for start in range(0, n, lanes):
         _raise_to(peaks, scores[start : start + lanes])
     bar = _kth_largest(peaks, k + 1)
 
     room = k * (n // lanes + 1) + 32
-    places, values, held = np.empty(room, np.int32), np.empty(room, scores.dtype), 0
+    places, values, held = np.empty(room, np.int32), np.empty(room, np.float32), 0
     for lane in range(min(lanes, n)):
         column = lane if (lanes > n) | (peaks[lane] > bar) else n
         while column < n:
@@ -138,14 +139,16 @@ def select_top(scores: Array, columns: Array, best: Array) -> None:
     for spare in range(held, whole):
         values[spare] = -np.inf
     equals = np.zeros(k, np.int32)
-    for one in range(held):  # A score's rank is the number of higher ones, plus that of equal ones before it.
-        first, place, value = np.int32(0), places[one], values[one]
+    for one in range(held):  # A score's rank is the number of higher ones. Float32 counts them twice as fast.
+        first, place, rounded = np.int32(0), places[one], values[one]
+        value = scores[np.uint64(place)]
         for other in range(whole):
-            first = np.int32(first + (values[other] > value))
+            first = np.int32(first + (values[other] > rounded))
         if first < k:
             rank = first + equals[first]
             equals[first] += rank < k
-            while rank > first and columns[rank - 1] > place:
+            # Among those that round alike, the exact score and then the place decide.
+            while rank > first and (best[rank - 1] < value or (best[rank - 1] == value and columns[rank - 1] > place)):
                 if rank < k:
                     columns[rank], best[rank] = columns[rank - 1], best[rank - 1]
                 rank -= 1

@@ -140,11 +140,12 @@ def note_kinds(meaning: Meaning, rows: Mapping[str, int]) -> None:
     ]
     note(f"Kinds of event: {'; '.join(parts)}.")
 
-# %% ../../nbs/01_core/12_meaning.ipynb #9dcb6ecf
+# %% ../../nbs/01_core/12_meaning.ipynb #7cc91e70
 @kernel
 def _number_pairs(users: Array, items: Array, n_items: int) -> tuple[Array, Array]:
     pairs, firsts, n = np.empty(len(users), np.int64), np.empty(len(users), np.int64), 0
-    owner, number = np.full(n_items, -1, np.int64), np.empty(n_items, np.int64)
+    owner, number = np.empty(n_items, np.int64), np.empty(n_items, np.int64)
+    owner.fill(-1)
     for row in range(len(users)):
         if owner[items[row]] != users[row]:
             owner[items[row]], number[items[row]], firsts[n] = users[row], n, row

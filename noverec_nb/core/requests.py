@@ -6,7 +6,7 @@
 __all__ = ['VISIT_SECONDS', 'NEW_VISIT', 'SAME_VISIT', 'NO_HISTORY', 'Requests', 'pauses_of', 'table_of', 'situations',
            'rows_up_to', 'with_histories', 'requests_of']
 
-# %% ../../nbs/01_core/09_requests.ipynb #fc24910d
+# %% ../../nbs/01_core/09_requests.ipynb #22e2e90a
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -16,12 +16,12 @@ import pandas as pd
 
 from .dataset import Dataset, Histories
 from .events import Events
-from .kernels import Array, kernel
+from .kernels import Array, count_below, kernel
 from .lists import Lists
 from .meaning import merge
 from .similarity import Space
 
-# %% ../../nbs/01_core/09_requests.ipynb #6b1fc70f
+# %% ../../nbs/01_core/09_requests.ipynb #453636d5
 VISIT_SECONDS = 30 * 60
 NEW_VISIT, SAME_VISIT, NO_HISTORY = "new visit", "same visit", "no history"
 
@@ -62,6 +62,10 @@ class Requests(Dataset):
         asked_at = None if self.asked_at is None else self.asked_at[plain.users]
         return replace(plain, users=self.owners[plain.users], asked_at=asked_at, debuts=self.debuts)
 
+    def with_space(self) -> Self:
+        """The same requests, with the features of their `population` laid out."""
+        return self.against(self.log.with_space())
+
     def against(self, population: Dataset) -> Self:
         """The same requests, with counts and distances from another part of the log."""
         return replace(self, log=population)
@@ -87,13 +91,16 @@ def situations(data: Dataset, users: Array) -> Array:
     cases = [data.activity[users] == 0, pauses > VISIT_SECONDS, pauses <= VISIT_SECONDS]
     return np.select(cases, [NO_HISTORY, NEW_VISIT, SAME_VISIT], "")
 
-# %% ../../nbs/01_core/09_requests.ipynb #80c174c9
+# %% ../../nbs/01_core/09_requests.ipynb #825a29fb
 @kernel
 def _count_up_to(starts: Array, timestamps: Array, users: Array, times: Array, inclusive: bool) -> Array:
     counts = np.empty(len(users), np.int64)
     for row in range(len(users)):
         own = timestamps[starts[users[row]] : starts[users[row] + 1]]
-        counts[row] = np.searchsorted(own, times[row], "right") if inclusive else np.searchsorted(own, times[row])
+        count = count_below(own, times[row])
+        while inclusive and count < len(own) and own[count] == times[row]:
+            count += 1
+        counts[row] = count
     return counts
 
 

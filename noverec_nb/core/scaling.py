@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['tame']
 
-# %% ../../nbs/01_core/13_scaling.ipynb #8b0610b9
+# %% ../../nbs/01_core/13_scaling.ipynb #8c223e4c
 import numpy as np
 
-from .kernels import Array, inner_kernel
+from .kernels import Array, inner_kernel, subkernel
 
-# %% ../../nbs/01_core/13_scaling.ipynb #a0ba55d7
-@inner_kernel
+# %% ../../nbs/01_core/13_scaling.ipynb #210a9c5b
+@subkernel
 def _is_extreme(step: float, others: float, n_others: int) -> bool:
     return n_others > 0 and step > (50 if n_others >= 4 else 5000) * others
 

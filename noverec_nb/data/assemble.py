@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['ItemTable', 'item_table', 'with_items', 'from_codes', 'assemble']
 
-# %% ../../nbs/02_data/04_assemble.ipynb #c0cea3b1
+# %% ../../nbs/02_data/04_assemble.ipynb #367030fd
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from scipy import sparse
 
 from ..core.dataset import Dataset
@@ -21,7 +22,7 @@ from ..core.kernels import Array
 from ..core.meaning import Meaning
 from ..core.messages import InputError, counted, note
 
-# %% ../../nbs/02_data/04_assemble.ipynb #b784ecbe
+# %% ../../nbs/02_data/04_assemble.ipynb #213b1e71
 @dataclass(frozen=True, eq=False)
 class ItemTable:
     """What is known of some items, one row an item."""
@@ -35,17 +36,22 @@ class ItemTable:
     attributes: pd.DataFrame | None = None  # Any columns as they were read. The index is the place in `ids`.
 
 
-def item_table(items: pd.DataFrame) -> ItemTable:
+def item_table(
+    items: pd.DataFrame,
+    encoded: tuple[pd.Index, list[Array]] | None = None,  # What `encode` gives for its ids, if that is at hand
+) -> ItemTable:
     """Read a clean table with the columns `item_id[, title][, genres]`."""
-    ids, (codes,) = encode(items["item_id"])
+    ids, (codes,) = encoded or encode(items["item_id"])
     items, titles = items.set_axis(codes), None
     if "title" in items:  # Of two titles the later in the alphabet is kept, so that row order has no say.
-        ranked = items["title"].fillna("").sort_values(ascending=False)
+        ranked = items["title"].fillna("")
+        ranked = ranked.sort_values(ascending=False) if len(ids) < len(items) else ranked
         titles = ranked[~ranked.index.duplicated()].sort_index().to_numpy(dtype=object)
     if "genres" not in items:
         return ItemTable(pd.Series(ids), titles)
     mix, mixes = pd.factorize(items["genres"].astype(TEXT), use_na_sentinel=False)  # Few are distinct.
-    genres = pd.Series(mixes).str.split("|").explode().str.strip()
+    pieces = pc.split_pattern(pa.array(mixes.array), "|")
+    genres = pd.Series(pd.array(pc.list_flatten(pieces), TEXT), np.asarray(pc.list_parent_indices(pieces))).str.strip()
     genres = genres[genres.notna() & ~genres.isin(["", "(no genres listed)"])]
     columns, names = pd.factorize(genres, sort=True)
     flags = sparse.csr_array((np.ones(len(genres)), (genres.index, columns)), shape=(len(mixes), len(names)))

@@ -26,7 +26,7 @@ from .files import Source, Table
 from .tables import NUMBER, find_columns, mostly, note_columns
 from .values import NULLS, as_lists, read_ids, read_numbers
 
-# %% ../../nbs/02_data/17_items.ipynb #c73c2c76
+# %% ../../nbs/02_data/17_items.ipynb #bf3edc9a
 _TAGS = {"tag", "tagvalue", "tagname", "tagid"}
 
 
@@ -69,6 +69,10 @@ def numeric_features(
         if lists is None or lists.str.len().nunique(dropna=False) > 1:
             at = 0 if lists is None else (lists.str.len() != lists.str.len().iloc[0]).argmax()
             raise InputError(f"{table.at(cells, at)}: the vectors differ in length. Make them equal.")
+        if isinstance(lists.iloc[0], np.ndarray) and lists.iloc[0].dtype.kind == "f":
+            matrix = np.stack(lists.tolist())
+            if matrix.dtype.kind == "f" and np.isfinite(matrix).all():  # Otherwise the reading below names the cell.
+                return matrix.astype(float), [name]
         values = lists.explode().infer_objects()
         return read_numbers(values, table, partial(table.at, values)).reshape(len(cells), -1), [name]
     names = numbered(list(rest.columns)) if table.headed else list(rest.columns)
@@ -201,11 +205,14 @@ def read_items(
         read_as["features"] = " to ".join(dict.fromkeys([names[0], names[-1]]))
     if not quiet and not features:
         note_columns(table, read_as, also=names, use=" as features")
-    items, codes = item_table(frame), encode(frame["item_id"])[1][0]
+    distinct_ids, (codes,) = encode(frame["item_id"])
+    items = item_table(frame, (distinct_ids, [codes]))
     embedding = names if matrix is not None and not np.isin(matrix[:100], [0, 1]).all() else []
     items = replace(items, attributes=_attributes(table, frame, read_as).drop(columns=embedding).set_axis(codes))
     tags = plain(read_as.get("genres")) in _TAGS
-    several = frame.assign(item_id=codes).drop_duplicates(["item_id", *frame.columns.intersection(["genres"])])
+    several = frame
+    if len(frame) > len(distinct_ids):
+        several = frame.assign(item_id=codes).drop_duplicates(["item_id", *frame.columns.intersection(["genres"])])
     items = replace(items, partial=long_form is not None)
     if tags or len(several) > 1.1 * len(items.ids):
         note(f"{table.name}: read one tag a row, so logged items without a tag stay in the catalogue.")

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['LOWEST', 'MAX_CELLS', 'read_ranked', 'to_lists', 'Packed']
 
-# %% ../../nbs/02_data/10_ranked.ipynb #7429093a
+# %% ../../nbs/02_data/10_ranked.ipynb #c6aac5d1
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from ..core.ids import TEXT
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, in_parallel, kernel, over_rows, subkernel
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
 from .columns import plain
@@ -21,7 +22,7 @@ from .files import Table
 from .tables import find_columns, note_columns, one_item_a_row
 from .values import read_ids, read_numbers, read_times
 
-# %% ../../nbs/02_data/10_ranked.ipynb #399742a8
+# %% ../../nbs/02_data/10_ranked.ipynb #aee37474
 def _is_unclear(frame: pd.DataFrame) -> bool:
     """Has it extra columns, or scores that count upwards like ranks? Those would turn each list upside down."""
     if frame.shape[1] not in {3, 4}:
@@ -37,6 +38,8 @@ def _is_padding(role: str, cells: pd.Series) -> Array:
     if role == "item_id" and cells.dtype.kind != "O":
         return np.asarray((cells == -1).fillna(False), bool) if cells.min() == -1 else np.zeros(len(cells), bool)
     if role == "item_id":
+        if not cells.iloc[:20].dropna().astype(TEXT).str.fullmatch("(?:-1|[0-9]+)").all():
+            return np.zeros(len(cells), bool)  # Only among whole numbers is -1 padding.
         found = cells.isin(["-1", -1]).to_numpy()
         return np.asarray(found & cells.astype(TEXT).str.fullmatch("(?:-1|[0-9]+)").all() if found.any() else found)
     if cells.dtype.kind == "O":  # Only text with a power or a word can be that large.
@@ -80,46 +83,158 @@ def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = Non
         remedy = "Add one, or name it with `columns` (--columns), as in score=NAME or distance=NAME."
         raise InputError(f"{table.name} has neither scores nor ranks, so its lists have no order. {remedy}")
     cells = _without_padding(cells, table)
-    clean: dict[str, Array | pd.Series] = {}
-    for role, column in cells.items():
 
-        def place(at: int, column: pd.Series = column) -> str:
+    def cleaned(role: str) -> Array | pd.Series:
+        column = cells[role]
+
+        def place(at: int) -> str:
             owner = f"user {cells['user_id'].iloc[at]}, item {cells['item_id'].iloc[at]}"
             return f"{table.name}, {table.row(column.index[at])} ({owner}), column {column.name!r}"
 
         if role in {"score", "rank", "distance"}:
-            clean[role] = read_numbers(column, table, place, "Correct it, or remove the row.")
-            continue
+            return read_numbers(column, table, place, "Correct it, or remove the row.")
         if role == "timestamp":
-            clean[role] = read_times(column, table, place, dates)
-            continue
-        clean[role] = ids = read_ids(column, table)
+            return read_times(column, table, place, dates)
+        ids = read_ids(column, table)
         if ids.hasnans:
             raise InputError(f"{table.at(column, ids.isna().argmax())}: the cell is empty. Fill it, or remove the row.")
+        return ids
 
+    clean = dict(zip(cells, in_parallel(cleaned, list(cells)), strict=True))
     if "distance" in clean:
         clean["score"] = -1.0 * clean.pop("distance")
         note(f"{table.name}: a smaller distance is better, so the score is minus the distance.")
     note_columns(table, read_as)
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/02_data/10_ranked.ipynb #8c30f390
+# %% ../../nbs/02_data/10_ranked.ipynb #898d77c9
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
-def _sorted_rows(users: Array, items: Array, keys: list[Array]) -> Array | slice:
-    """Rows by user, then by `keys`, then by item."""
-    order: Array | slice = slice(None) if (users[1:] >= users[:-1]).all() else np.argsort(users, kind="stable")
-    grouped, key = users[order], keys[0][order]
-    if ((key[1:] > key[:-1]) | (grouped[1:] != grouped[:-1])).all():  # As models write them.
-        return order
-    return np.lexsort([items, *keys[::-1], users])
+class _Rows(NamedTuple):
+    """The rows of a table, list by list."""
+
+    starts: Array  # List `n` lies at `starts[n]:starts[n + 1]`
+    items: Array
+    ranks: Array  # Empty if the table has none
+    scores: Array  # Likewise
 
 
 @kernel
-def _mark_repeats(users: Array, items: Array, last_user: Array, out: Array) -> None:
-    for row in range(len(users)):
-        out[row], last_user[items[row]] = last_user[items[row]] == users[row], users[row]
+def _count(users: Array, counts: Array) -> None:
+    for user in users:
+        counts[user] += 1
+
+
+@kernel
+def _group(users: Array, values: Array, next_places: Array, out: Array) -> None:
+    for row in range(len(values)):
+        out[next_places[users[row]]] = values[row]
+        next_places[users[row]] += 1
+
+
+def _grouped(rows: pd.DataFrame, users: Array, items: Array, n_users: int) -> tuple[Array, _Rows]:
+    """The users who have a list, and a copy of the rows in which each user's are together."""
+    counts = np.zeros(n_users, np.int64)
+    _count(users, counts)
+    ends = np.cumsum(counts)
+
+    def copied(values: Array) -> Array:
+        out = np.empty_like(values)
+        _group(users, values, ends - counts, out)
+        return out
+
+    keys = [rows[name].to_numpy(float) if name in rows else np.zeros(0) for name in ["rank", "score"]]
+    listed = np.flatnonzero(counts)
+    return listed.astype(np.int32), _Rows(np.append(0, ends[listed]), *in_parallel(copied, [items, *keys]))
+
+
+@subkernel
+def _compare(rows: _Rows, one: int, other: int) -> float:
+    """Below 0 if the rank and the score put the row `one` first, above 0 if `other`, and 0 if they tie."""
+    if len(rows.ranks) and rows.ranks[one] != rows.ranks[other]:
+        return float(rows.ranks[one] - rows.ranks[other])
+    return float(rows.scores[other] - rows.scores[one]) if len(rows.scores) else 0.0
+
+
+@subkernel
+def _is_before(rows: _Rows, one: int, other: int) -> bool:
+    order = _compare(rows, one, other)
+    return bool(order < 0 or (order == 0 and rows.items[one] < rows.items[other]))
+
+
+@subkernel
+def _swap(rows: _Rows, one: int, other: int) -> None:
+    rows.items[one], rows.items[other] = rows.items[other], rows.items[one]
+    if len(rows.ranks):
+        rows.ranks[one], rows.ranks[other] = rows.ranks[other], rows.ranks[one]
+    if len(rows.scores):
+        rows.scores[one], rows.scores[other] = rows.scores[other], rows.scores[one]
+
+
+@subkernel
+def _sort(rows: _Rows, first: int, end: int) -> None:
+    """Shell's sort, which needs no memory. A list that is in order, as models write them, takes one pass."""
+    misplaced = 0
+    for row in range(first + 1, end):
+        misplaced += _is_before(rows, row, row - 1)
+    step = (end - first) // 3 | 1 if misplaced else 0
+    while step:
+        for row in range(first + step, end):
+            while row >= first + step and _is_before(rows, row, row - step):
+                _swap(rows, row, row - step)
+                row -= step
+        step = step * 2 // 5 | 1 if step > 1 else 0
+
+
+_LENGTH, _GAPS, _TIES, _RISES = range(4)
+
+
+@kernel
+def _put_in_order(start: int, stop: int, rows: _Rows, n_items: int, found: Array) -> None:
+    """Sort each list, and move its repeats to its end. Count into `found` what is worth a note."""
+    listed_in = np.zeros(n_items, np.int32)
+    for number in range(start, stop):
+        first, end = rows.starts[number], rows.starts[number + 1]
+        _sort(rows, first, end)
+        gaps, ties, rises, kept = 0, 0, 0, first
+        for row in range(first + 1, end if len(rows.ranks) else 0):
+            gaps += rows.ranks[row] - rows.ranks[row - 1] > 1
+        for row in range(first, end):
+            if listed_in[rows.items[row]] == number + 1:
+                continue
+            listed_in[rows.items[row]] = number + 1
+            if kept < row:
+                _swap(rows, kept, row)
+            if kept > first:
+                ties += _compare(rows, kept - 1, kept) == 0
+                if not rises and len(rows.scores) and rows.scores[kept] > rows.scores[kept - 1]:
+                    rises = kept - first
+            kept += 1
+        found[number, _LENGTH], found[number, _GAPS] = kept - first, gaps
+        found[number, _TIES], found[number, _RISES] = ties, rises
+
+
+def _note_order(name: str, found: Array, n_rows: int) -> None:
+    totals = found.sum(axis=0)
+    if totals[_GAPS]:
+        note(f"{name}: closed {counted(totals[_GAPS], 'gap')} in the ranks.")
+    if repeats := n_rows - totals[_LENGTH]:
+        note(f"{name}: {counted(repeats, 'repeated item')} counted once, at the best rank; later items moved up.")
+    if totals[_TIES]:
+        note(
+            f"{name}: ordered {counted(totals[_TIES], 'tie')} by item id. A column of distinct ranks would settle them."
+        )
+
+
+def _padded(values: Array, starts: Array, lengths: Array, padding: float) -> Array:
+    """Lists by ranks: the first `lengths` values of each list."""
+    ranks = np.arange(lengths.max(initial=1))
+    if len(values) == lengths.sum() == len(lengths) * len(ranks):
+        return values.reshape(len(lengths), len(ranks))
+    out = values.take(starts[:-1, None] + ranks, mode="clip")
+    out[ranks >= lengths[:, None]] = padding
+    return np.asarray(out)
 
 
 def to_lists(
@@ -130,46 +245,27 @@ def to_lists(
     depth: int | None = None,  # Keep only this many items of each list
 ) -> Lists:
     """Order the rows into one list for each user."""
-    keys = [rows["rank"].to_numpy()] if "rank" in rows else []
-    keys += [rows["score"].to_numpy() * -1.0] if "score" in rows else []
-    order = _sorted_rows(*codes, keys)
-    users, items, keys = codes[0][order], codes[1][order], [key[order] for key in keys]
-    same = users[1:] == users[:-1]
-    if "rank" in rows and (gaps := np.count_nonzero(same & (np.diff(keys[0]) > 1))):
-        note(f"{name}: closed {counted(gaps, 'gap')} in the ranks.")
-    repeated = np.empty(len(users), bool)
-    _mark_repeats(users, items, np.full(len(ids[1]), -1, np.int32), repeated)
-    if repeats := np.count_nonzero(repeated):
-        note(f"{name}: {counted(repeats, 'repeated item')} counted once, at the best rank; later items moved up.")
-        first = ~repeated
-        users, items, keys = users[first], items[first], [key[first] for key in keys]
-        same = users[1:] == users[:-1]
-    if ties := np.count_nonzero(np.logical_and.reduce([same, *(key[1:] == key[:-1] for key in keys)])):
-        note(f"{name}: ordered {counted(ties, 'tie')} by item id. A column of distinct ranks would settle them.")
+    users, grouped = _grouped(rows, *codes, n_users=len(ids[0]))
+    found = np.empty((len(users), 4), np.int64)
+    over_rows(_put_in_order, len(users), grouped, len(ids[1]), found)
+    _note_order(name, found, len(rows))
 
-    starts = np.flatnonzero(np.append(True, ~same))[: len(users)]
-    lengths = np.diff(starts, append=len(users))
-    width = int(min(lengths.max(initial=1), depth or np.inf))
-    if len(starts) * width > MAX_CELLS:
-        size = f"{counted(len(starts), 'list')} of up to {counted(width, 'item')}"
+    lengths = np.minimum(found[:, _LENGTH], depth or len(rows))
+    width = int(lengths.max(initial=1))
+    if len(users) * width > MAX_CELLS:
+        size = f"{counted(len(users), 'list')} of up to {counted(width, 'item')}"
         raise InputError(f"{name} has {size}, over the size limit of {MAX_CELLS:,} places. Cut the longest lists.")
-    filled = np.arange(width) < lengths[:, None]
-    kept = slice(None) if lengths.max(initial=0) <= width else (starts[:, None] + np.arange(width))[filled]
-
-    def padded(values: Array, padding: float) -> Array:
-        if len(values) == filled.size:
-            return values.reshape(filled.shape)
-        out = np.full(filled.shape, padding, values.dtype)
-        out[filled] = values
-        return out
-
-    top, scores, by_rank = padded(items[kept], -1), np.empty(filled.shape), np.ones(len(starts), bool)
+    items = _padded(grouped.items, grouped.starts, lengths, -1)
     if "score" in rows:
-        scores = padded(np.negative(keys[-1], out=keys[-1])[kept], np.nan)
-        if (by_rank := np.asarray((scores[:, 1:] > scores[:, :-1]).any(axis=1))).any():
+        scores = _padded(grouped.scores, grouped.starts, lengths, np.nan)
+        by_rank = (found[:, _RISES] > 0) & (found[:, _RISES] < lengths)  # It holds the place of the first rise.
+        if by_rank.any():
             note(f"{name}: scores contradict the ranks in {counted(by_rank.sum(), 'list')}; followed the ranks.")
-    scores[by_rank] = np.where(filled[by_rank], lengths[by_rank, None] - np.arange(width), np.nan)
-    return Lists(users[starts], top, scores, *ids)
+    else:
+        scores, by_rank = np.empty(items.shape), np.ones(len(users), bool)
+    falling = lengths[by_rank, None] - np.arange(width)
+    scores[by_rank] = np.where(falling > 0, falling, np.nan)
+    return Lists(users, items, scores, *ids)
 
 
 @dataclass(frozen=True, eq=False)

@@ -83,7 +83,7 @@ def _targets(asked: Requests, data: Dataset) -> Dataset:
         asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
     )
 
-# %% ../../nbs/02_data/13_replay.ipynb #dbfd533c
+# %% ../../nbs/02_data/13_replay.ipynb #2163bc02
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -102,7 +102,7 @@ class Replay(Protocol):
     @cached_property
     def starts(self) -> Array:
         """The first time of each window."""
-        return window_starts(np.sort(np.asarray(self.data.every_row.timestamps)), self.cut)
+        return window_starts(self.data.sorted_times, self.cut)
 
     @cached_property
     def requests(self) -> pd.DataFrame:

@@ -36,7 +36,7 @@ def _refuse(bad: Array | pd.Series, cells: pd.Series, place: Place, cause: str) 
         cell = "" if cells.iloc[[at]].isna().all() and cells.dtype.kind != "f" else str(cells.iloc[at]).strip()
         raise InputError(f"{place(at)}: {repr(cell[:60]) if cell else 'an empty cell'} {cause}")
 
-# %% ../../nbs/02_data/03_values.ipynb #53e868f0
+# %% ../../nbs/02_data/03_values.ipynb #40888509
 NULLS = ["", "NULL", "\\N", "#N/A"]
 NULL_WORDS = ["NA", "N/A", "<NA>", "NaN", "nan", "null", "(null)", "None"]
 FORMULA_ID = r"(?s:'*(?:=|[-+@].*[\]\[(){}|!]))"  # How such an id starts, after any apostrophes
@@ -75,6 +75,15 @@ def _text_ids(distinct: pd.Index, table: Table, place: Place) -> pd.Series:
     return text.mask(absent)
 
 
+def _factorised(cells: pd.Series) -> tuple[Array, pd.Index]:
+    """`pd.factorize`. A table sorted by user repeats each id many times, and then one of each run is enough."""
+    if cells.dtype != TEXT or len(cells) < 10_000 or cells.iloc[:1000].nunique() > 100:
+        return pd.factorize(cells)  # type: ignore[no-any-return]
+    firsts = np.flatnonzero(np.append(True, cells.array[1:] != cells.array[:-1]))
+    codes, distinct = pd.factorize(cells.iloc[firsts])
+    return codes.astype(np.int32).repeat(np.diff(firsts, append=len(cells))), distinct
+
+
 def read_ids(cells: pd.Series, table: Table) -> pd.Series:
     """A column of ids, with missing values where there is none."""
 
@@ -90,11 +99,12 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
         return cells.astype("Int64" if cells.hasnans else "int64")
     if pd.api.types.is_list_like(cells.iloc[0]):
         raise InputError(f"{place(0)} holds several values. Give each its own row, as `DataFrame.explode` does.")
-    codes, distinct = pd.factorize(cells)
+    codes, distinct = _factorised(cells)
     distinct = pd.Index(np.asarray(distinct)) if distinct.dtype == "category" else distinct
     if distinct.inferred_type == "string":
         merged, distinct = pd.factorize(_text_ids(distinct, table, lambda at: place(int(np.argmax(codes == at)))))
-        codes = np.append(merged, -1)[codes]
+        if (merged != np.arange(len(merged))).any():
+            codes = np.append(merged, -1)[codes]
         if table.delimiter and distinct.str.fullmatch("(?:0|-?[1-9][0-9]{0,17})").all():
             distinct = distinct.astype("int64")
     return pd.Series(pd.Categorical.from_codes(codes, distinct, validate=False), cells.index, name=cells.name)

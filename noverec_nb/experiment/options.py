@@ -131,7 +131,7 @@ def names_of(given: Any) -> list[Any]:
         return [name.strip() for name in given.split(",")]
     return list(given) if isinstance(given, Iterable) else [given]
 
-# %% ../../nbs/07_experiment/12_options.ipynb #b88e675d
+# %% ../../nbs/07_experiment/12_options.ipynb #c265cd59
 ENOUGH_USERS, DEFAULT_SHARE = 20, 0.1
 
 
@@ -189,8 +189,9 @@ def make_design(data: Dataset, options: Options) -> Design:
         kind = "last" if (timed or options.ties == "file") and not options.holds_share else "random"
     ties = (options.ties or ("file" if options.preset else "hash")) if kind == "last" else "hash"
     data = data.ordered(options.seed, ties)
+    prepared = data.with_space()  # For the folds alone: the result's data is saved, and should stay small.
     if kind in (None, "replay"):
-        if replay := _replay(data, options):
+        if replay := _replay(prepared, options):
             return Design(data, "replay", replay, tuple(warnings), set_aside(data, replay.starts[2]))
         kind, held = "random", DEFAULT_SHARE
     if data.meaning.repeats and kind != "time":
@@ -203,7 +204,7 @@ def make_design(data: Dataset, options: Options) -> Design:
         note(f"{data.name} has no timestamps, so{how} the time-based signals are left out.")
     elif kind != "time":
         warnings.insert(0, LOOKS_AHEAD[kind])
-    split = _split(data, kind, held, options, ties)
+    split = _split(prepared, kind, held, options, ties)
     protocol = FromSplit(split, options.seed, refit=options.preset != "paper")
     since = np.asarray(split.test.timestamps).min() if kind == "time" else None
     return Design(data, kind, protocol, tuple(warnings), set_aside(data, since))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNPRUNED_ITEMS', 'SIGNALS', 'FOR_TARGETS', 'FOR_REPEATS', 'STRENGTH', 'SIMPLE', 'choose', 'run_experiment']
 
-# %% ../../nbs/07_experiment/18_run.ipynb #17e34124
+# %% ../../nbs/07_experiment/18_run.ipynb #35b3308d
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ from .options import GOALS, Design, Options, make_design, names_of
 from .paper import HYBRID_SIGNALS, tune_hybrid, tune_mmr
 from .plan import Plan, Roles, make_plan
 from .record import Record
-from .validation import Validation, validations
+from .validation import Validation, note_sample, validations
 from ..metrics.names import get_metrics
 from ..pipeline.combiners import Blend
 from ..pipeline.pipeline import Pipeline, n_candidates
@@ -33,7 +33,7 @@ from ..pipeline.stored import for_rules
 from ..rerank.rules import Rules
 from ..scorers.names import get_scorer
 
-# %% ../../nbs/07_experiment/18_run.ipynb #e84dbbcc
+# %% ../../nbs/07_experiment/18_run.ipynb #f9a4552b
 UNPRUNED_ITEMS = 20_000
 SIGNALS: dict[str, tuple[str, float]] = {
     "itemknn": (HYBRID_SIGNALS["itemknn"], 1),
@@ -99,9 +99,9 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
         specs[STRENGTH] = "strength-knn"
     if design.split == "replay":
         specs["popularity"] = "trending:half_life=null"  # The same counts, but following the log
-    if np.count_nonzero(next(design.protocol.folds("validation")).train.catalogue) > UNPRUNED_ITEMS:
+    if np.count_nonzero(next(design.protocol.folds("validation")).train.popularity) > UNPRUNED_ITEMS:
         specs |= {name: f"{specs[name]}:neighbours=100" for name in specs.keys() & {"itemknn", STRENGTH}}
-        note(f"The catalogue has over {UNPRUNED_ITEMS:,} items, so itemknn keeps 100 neighbours an item.")
+        note(f"The training data has over {UNPRUNED_ITEMS:,} items, so itemknn keeps 100 neighbours an item.")
     if data.timestamps is None:
         specs = {name: spec for name, spec in specs.items() if not get_scorer(spec).needs_time}
     if options.model is not None:
@@ -133,7 +133,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/07_experiment/18_run.ipynb #966b338a
+# %% ../../nbs/07_experiment/18_run.ipynb #c3a62492
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -177,7 +177,9 @@ def choose(design: Design, plan: Plan, parts: Parts) -> Choices:
     }
     hybrid = _equal_hybrid(plan) if plan.options.model is None else None
     sources = [*(each.source for each in alone.values()), *([hybrid.source] if hybrid else []), source]
-    on = validations(design.protocol, parts, sources, plan.metrics)
+    whole = validations(design.protocol, parts, sources, plan.metrics)
+    on = {each: validation.for_search(k) for each, validation in whole.items()}
+    note_sample(whole[source], on[source])
     systems, baseline, tables = _simple_lists(alone, on)
     roles = Roles("discovery", "accurate", baseline, tuple(systems))
 
@@ -190,7 +192,7 @@ def choose(design: Design, plan: Plan, parts: Parts) -> Choices:
         tables += [trials.table for trials in [*hybrid_trials, mmr_trials]]
         roles = replace(roles, hybrids=tuple(hybrids), mmr=("itemknn", *mmrs))
 
-    accurate, accurate_trials = most_accurate(on[source], source, k, optional=STRENGTH)
+    accurate, accurate_trials = most_accurate(whole[source], source, k, optional=STRENGTH)
     if isinstance(source, Signals) and STRENGTH in source.weights and STRENGTH not in accurate.combiner.weights:
         # It had no say in which items the pool holds, so the pools stay as they are.
         accurate = replace(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tune_experiment']
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #c34554dc
+# %% ../../nbs/07_experiment/19_tune.ipynb #125ae6c4
 from dataclasses import replace
 
 import numpy as np
@@ -19,18 +19,19 @@ from .conclude import conclude, with_ladder
 from .options import Design, Options
 from .plan import Roles, make_plan
 from .record import Record
-from .validation import validations
-from ..pipeline.sources import Candidates
+from .validation import Validation, note_sample, validations
+from ..pipeline.sources import Candidates, Source
 from ..pipeline.stored import for_rules
 from ..pipeline.tuned import TunedReranker
 
-# %% ../../nbs/07_experiment/19_tune.ipynb #3b6b2335
+# %% ../../nbs/07_experiment/19_tune.ipynb #2b311138
 def _protocol(inputs: Gathered, later: Gathered | None, seed: int) -> Protocol:
+    inputs = replace(inputs, train=inputs.train.with_space())
     if later is None:
         if len(np.unique(people(inputs.train)[inputs.test.activity > 0])) < 2:
             raise InputError("Tuning needs two or more validation users: some to choose, and others to check.")
         return Halves(inputs, seed)
-    return Periods(inputs, later, seed)
+    return Periods(inputs, replace(later, train=later.train.with_space()), seed)
 
 
 def tune_experiment(inputs: Gathered, later: Gathered | None, options: Options) -> Record:
@@ -45,8 +46,10 @@ def tune_experiment(inputs: Gathered, later: Gathered | None, options: Options) 
     data, protocol = for_rules(inputs.train.population, plan.rules), _protocol(inputs, later, options.seed)
 
     parts, source = plan.parts(), Candidates()
-    on = validations(protocol, parts, [source], plan.metrics)
-    reference, _ = most_accurate(on[source], source, k)
+    (whole,) = validations(protocol, parts, [source], plan.metrics).values()
+    on: dict[Source, Validation] = {source: whole.for_search(k)}
+    note_sample(whole, on[source])
+    reference, _ = most_accurate(whole, source, k)
     roles = Roles(chosen="tuned", reference="candidates", baseline="candidates")
     choices = with_ladder({roles.reference: reference}, roles, on, [], plan)
     record = conclude(Design(data, protocol.kind, protocol), plan, parts, choices)

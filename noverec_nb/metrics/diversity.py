@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['list_distance', 'EILD', 'ILD', 'ILS', 'profile_distance', 'EPD']
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #4b92a4b7
+# %% ../../nbs/04_metrics/03_diversity.ipynb #f6113a74
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,29 +17,19 @@ from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..core.similarity import Space, similarities
 from .accuracy import positions
-from .novelty import ExpectedNovelty, expectation, liking
+from .novelty import ExpectedNovelty, liking
 
-# %% ../../nbs/04_metrics/03_diversity.ipynb #847248ed
+# %% ../../nbs/04_metrics/03_diversity.ipynb #ad17ea7a
 @kernel
 def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Array, liked: Array, out: Array) -> None:
-    width, kinds, squares, table = items.shape[1], space.kinds, space.squares, space.table
+    width = items.shape[1]
     alike, weights = np.empty(width), np.empty(width)
     for row in range(start, stop):
         own = min(row, len(liked) - 1)
         for place in range(width):
             total, weight = 0.0, 0.0
             if place > 0 and items[row, place] >= 0:
-                if len(table) < len(squares):
-                    similarities(space, items[row, place], items[row, :place], alike)
-                else:  # Every product is in the table, and so short a call would cost more than its arithmetic.
-                    for above in range(place):
-                        a, b = kinds[items[row, place]], kinds[items[row, above]]
-                        if a < 0 or b < 0 or a == b:
-                            alike[above] = 1.0 if min(a, b) >= 0 else np.nan
-                        elif space.jaccard:
-                            alike[above] = table[a, b] / (squares[a] + squares[b] - table[a, b])
-                        else:
-                            alike[above] = table[a, b] / np.sqrt(squares[a] * squares[b])
+                similarities(space, items[row, place], items[row, :place], alike)
                 for above in range(place):  # Each pair serves both of its items.
                     distance = 1 - alike[above]
                     if not np.isnan(distance):
@@ -77,6 +67,38 @@ class EILD(ExpectedNovelty):
         return np.where(lists.lengths > 1, super().measure(lists, train, test), np.nan)
 
 
+@kernel
+def _mean_similarity(start: int, stop: int, space: Space, items: Array, out: Array) -> None:
+    alike = np.empty(items.shape[1])
+    for row in range(start, stop):
+        total, pairs = 0.0, 0
+        for place in range(1, items.shape[1]):
+            if items[row, place] >= 0:
+                similarities(space, items[row, place], items[row, :place], alike)
+                for above in range(place):
+                    known = not np.isnan(alike[above])
+                    total += alike[above] if known else 0.0
+                    pairs += known
+        out[row] = total / pairs  # 0 / 0 is NaN.
+
+
+@kernel
+def _mean_cosine(start: int, stop: int, space: Space, items: Array, out: Array) -> None:
+    """As `_mean_similarity`, in one pass: an item's cosines with those above add up to its product with their sum."""
+    for row in range(start, stop):
+        above = np.zeros(space.n_features)
+        total, n = 0.0, 0
+        for item in items[row]:
+            kind = space.kinds[item] if item >= 0 else -1
+            if kind >= 0:
+                n += 1
+                for entry in range(space.starts[kind], space.starts[kind + 1]):
+                    value = space.values[entry] * space.units[kind]
+                    total += value * above[space.columns[entry]]
+                    above[space.columns[entry]] += value
+        out[row] = total / (n * (n - 1) / 2)
+
+
 @dataclass(frozen=True)
 class ILD(Metric):
     """Mean distance within a list, from 0 (all alike) to 1 (nothing shared); NaN without a pair."""
@@ -95,8 +117,11 @@ class ILD(Metric):
 
     def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
         """One value per user."""
-        ones = np.ones((1, lists.items.shape[1]))
-        return expectation(lists, list_distance(lists, self.space(train), ones[0], ones), ones[0], ones, skip=True)
+        space, width, alike = self.space(train), lists.items.shape[1], np.empty(len(lists))
+        short_rows = space.n_features <= 2 * width or len(space.masks) > 0
+        by_sums = width > 32 and short_rows and not space.jaccard
+        over_rows(_mean_cosine if by_sums else _mean_similarity, len(lists), space, lists.items, alike)
+        return np.maximum(1 - alike, 0)  # Rounding can take a cosine past 1.
 
 
 class ILS(ILD):

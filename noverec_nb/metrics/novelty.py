@@ -19,7 +19,6 @@ from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share
 from .accuracy import check_rating, graded_gain, locate, ratings_of, relevant
-from ..scorers.recommend import relative_popularity
 
 # %% ../../nbs/04_metrics/02_novelty.ipynb #119df49d
 DISCOUNTS = ("none", "log", "exp", "reciprocal")
@@ -135,7 +134,7 @@ class ExpectedNovelty(Discounted):
         values = expectation(lists, self.novelty(lists, train, liked), self.seen(lists), liked)
         return np.where(truth.activity[lists.users] > 0, values, np.nan)
 
-# %% ../../nbs/04_metrics/02_novelty.ipynb #b5e35a37
+# %% ../../nbs/04_metrics/02_novelty.ipynb #9e55f9ae
 def popularity_complement(lists: Lists, train: Dataset) -> Array:
     """Users by ranks: the share of training users who do not have the item; NaN for padding."""
     return lists.lookup(1 - train.popularity / max(1, np.count_nonzero(train.population.activity)))
@@ -163,7 +162,8 @@ class NoveltyPop(ExpectedNovelty):
 
     def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
         """One minus the popularity relative to the most popular item."""
-        return lists.lookup(1 - relative_popularity(train))
+        users = np.where(lists.items >= 0, train.popularity[lists.items], np.nan)
+        return np.asarray(1 - users / train.popularity.max(initial=1))
 
 
 class EPC(ExpectedNovelty):

@@ -130,14 +130,14 @@ class Chances(Combiner):
         growth = base * exprel(rise)
         return {"base": base} | {name: growth * above_average[:, at] for at, name in enumerate(self.weights)}
 
-# %% ../../nbs/06_pipeline/03_chances.ipynb #ef424d99
+# %% ../../nbs/06_pipeline/03_chances.ipynb #81a5091b
 PENALTY = 2.0  # One over the variance of the prior on each weight
 
 
 class _Lesson(NamedTuple):
     """Some requests that have a target in their pool."""
 
-    values: Array
+    features: Array  # Less those of the first item: the softmax ignores a shift, and float32 is more exact near 0
     padding: Array  # Requests by items: 0, or very negative
     traits: Array
     picked: Array  # Requests by items: the weight of each target
@@ -145,14 +145,13 @@ class _Lesson(NamedTuple):
 
 def _loss_and_slopes(lesson: _Lesson, learnt: Array) -> tuple[float, Array, Array]:
     """Minus the log-likelihood, with its gradient and its Hessian."""
-    features = _features(lesson.values)
-    features -= features[:, :, :1]  # The softmax ignores a shift, and float32 is more exact near 0.
+    features = lesson.features
     z = ((lesson.traits @ learnt).astype(np.float32)[:, None] @ features)[:, 0] + lesson.padding
     log_chances = z - logsumexp(z, axis=1, keepdims=True)
     chances, totals = np.exp(log_chances).astype(np.float32), lesson.picked.sum(axis=1)
     expected = (features @ chances[:, :, None])[:, :, 0]
     gradient = lesson.traits.T @ (expected * totals[:, None] - (features @ lesson.picked[:, :, None])[:, :, 0])
-    features -= expected[:, :, None]
+    features = features - expected[:, :, None]
     features *= np.sqrt(chances)[:, None]
     covariances = features @ features.transpose(0, 2, 1)
     pairs = lesson.traits[:, :, None] * lesson.traits[:, None] * totals[:, None, None]
@@ -192,10 +191,13 @@ def _lessons(pool: Pool, traits: Array, hits: Array, users: Array) -> list[_Less
     counts = np.bincount(users)[users[rows]] ** -0.5
     picked = hits[rows] * (counts * len(rows) / (counts.sum() or 1) / hits[rows].sum(axis=1))[:, None]
     padding = np.where(pool.lists.items[rows] >= 0, 0, -1e9).astype(np.float32)
-    return [
-        _Lesson(pool.values[rows[part]], padding[part], traits[rows[part]], picked[part].astype(np.float32))
-        for part in _slices(len(rows))
-    ]
+
+    def lesson(part: slice) -> _Lesson:
+        features = _features(pool.values[rows[part]])
+        features -= features[:, :, :1].copy()
+        return _Lesson(features, padding[part], traits[rows[part]], picked[part].astype(np.float32))
+
+    return in_parallel(lesson, _slices(len(rows)))
 
 
 def _ranges(traits: Array) -> list[list[float]]:

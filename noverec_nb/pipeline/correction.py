@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['measure_exposure', 'Correction']
 
-# %% ../../nbs/06_pipeline/04_correction.ipynb #ed69f104
+# %% ../../nbs/06_pipeline/04_correction.ipynb #4be15343
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -16,16 +16,21 @@ import pandas as pd
 from ..core.ids import find
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import pick, top_k
-from .sources import Pool
+from .sources import Pool, rarity_of
 from ..scorers.bayes import prior_factor
 
-# %% ../../nbs/06_pipeline/04_correction.ipynb #44929ad6
+# %% ../../nbs/06_pipeline/04_correction.ipynb #ae3939c1
 @kernel
-def _correct(start: int, stop: int, items: Array, relevance: Array, factor: Array, scores: Array) -> None:
-    """Add the relevance to the bonus in `scores`; times each item's factor, if there are any."""
+def _correct(
+    start: int, stop: int, pool: tuple[Array, ...], knobs: tuple[float, float], factor: Array, out: Array
+) -> None:
+    """The formula above. `factor` has one value for each item, or none."""
+    items, relevance, popularity, rarities = pool
+    novelty, rarity = knobs
     for row in range(start, stop):
         for place in range(items.shape[1]):
-            scores[row, place] += relevance[row, place] * (factor[items[row, place]] if len(factor) else 1.0)
+            bonus = novelty * (1 - popularity[row, place]) + rarity * rarities[row, place]
+            out[row, place] = bonus + relevance[row, place] * (factor[items[row, place]] if len(factor) else 1.0)
 
 
 def measure_exposure(pool: Pool, relevance: Array) -> pd.Series:
@@ -70,13 +75,14 @@ class Correction:
 
     def bonus(self, popularity: Array) -> Array:
         """What is added for items of this `popularity`."""
-        bonus = self.novelty * (1 - popularity)
-        return np.asarray(bonus + self.rarity * np.log(1.005 / (popularity + 0.005)) if self.rarity else bonus)
+        return np.asarray(self.novelty * (1 - popularity) + self.rarity * rarity_of(popularity))
 
     def __call__(self, pool: Pool, relevance: Array) -> Array:
         """Requests by items: the corrected scores."""
         if not self.active:
             return relevance
-        scores = self.bonus(pool.popularity)
-        over_rows(_correct, len(pool), pool.lists.items, relevance, self.factors, scores)
+        scores = np.empty(relevance.shape)
+        # Without its knob the rarity counts 0 times, and need not be worked out.
+        arrays = pool.lists.items, relevance, pool.popularity, pool.rarity if self.rarity else pool.popularity
+        over_rows(_correct, len(pool), arrays, (float(self.novelty), float(self.rarity)), self.factors, scores)
         return scores

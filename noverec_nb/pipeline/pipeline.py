@@ -144,7 +144,7 @@ class Pipeline:
         knobs = {name: getattr(self.correction, name) for name in ["novelty", "rarity", "correction"]}
         return weights | knobs | {"method": self.method, "diversity": self.diversity}
 
-# %% ../../nbs/06_pipeline/05_pipeline.ipynb #2e0b99c2
+# %% ../../nbs/06_pipeline/05_pipeline.ipynb #3e370b87
 def chunks(users: Array, n_items: int) -> list[Array]:
     """`users` in jobs of about 256, each a whole number of blocks. The size does not depend on the machine."""
     blocks = user_blocks(users, n_items)
@@ -156,7 +156,7 @@ def pools_of(
     sources: Sequence[Source], parts: Parts, asked: Dataset, users: Array, candidates: Lists | None = None
 ) -> list[Pool]:
     """The pool of each source for these users or requests."""
-    blocks = (Block(parts, asked, block, candidates) for block in user_blocks(users, asked.n_items))
+    blocks = (Block(parts, asked, block, candidates) for block in user_blocks(users, parts.columns.count(asked)))
     by_block = [[source.pool(block) for source in sources] for block in blocks]
     return [stack_pools(pools) for pools in zip(*by_block, strict=True)]
 

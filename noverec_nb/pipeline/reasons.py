@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['explained']
 
-# %% ../../nbs/06_pipeline/06_reasons.ipynb #7a97609f
+# %% ../../nbs/06_pipeline/06_reasons.ipynb #ceed5be6
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,7 +23,7 @@ from ..rerank.rules import InOrder
 from ..rerank.shared import item_names, phrase
 from ..scorers.linear import LinearScorer
 
-# %% ../../nbs/06_pipeline/06_reasons.ipynb #63c4fe43
+# %% ../../nbs/06_pipeline/06_reasons.ipynb #710e9deb
 def _votes(scorer: LinearScorer, histories: Histories, lists: Lists) -> Array:
     """History entries by ranks: the entry's vote for each item of its own list, or 0 if it is against."""
     owner = np.repeat(np.arange(len(lists)), histories.lengths)
@@ -38,14 +39,15 @@ def _votes(scorer: LinearScorer, histories: Histories, lists: Lists) -> Array:
 
 def _because(pipeline: Pipeline, shares: Mapping[str, Array], asked: Dataset, lists: Lists) -> Array:
     """Requests by ranks: the names of the history items that did most for each listed item."""
-    histories = asked.histories(lists.users)
+    columns = pipeline.parts.columns
+    histories = columns.histories(asked, lists.users)
     owner = np.repeat(np.arange(len(lists)), histories.lengths)
     credit = np.zeros((len(owner), lists.items.shape[1]))
     for name, share in shares.items():
         scorer = pipeline.parts.scorers.get(name)
         # In a replay a counter's votes would be those at the end of the log.
         if isinstance(scorer, LinearScorer) and name not in pipeline.parts.following:
-            votes = _votes(scorer, histories, lists)
+            votes = _votes(scorer, histories, replace(lists, items=columns.of(lists.items)))
             totals = np.zeros(share.shape)
             np.add.at(totals, owner, votes)
             credit += votes * (share.clip(0) / np.where(totals > 0, totals, np.inf))[owner]
@@ -55,7 +57,7 @@ def _because(pipeline: Pipeline, shares: Mapping[str, Array], asked: Dataset, li
         order = np.lexsort([-credits, owner])
         for nth in range(3):
             at = order[(place == nth) & (credits[order] > 0)]
-            because[owner[at], rank] += ("; " if nth else "") + names[histories.items[at]]
+            because[owner[at], rank] += ("; " if nth else "") + names[columns.items(histories.items[at])]
     return because
 
 # %% ../../nbs/06_pipeline/06_reasons.ipynb #c4f231d9

@@ -12,7 +12,7 @@ from markupsafe import Markup
 from ..experiment.record import Record
 from ..experiment.summary import advice
 
-# %% ../../nbs/09_present/06_answer.ipynb #835ea11c
+# %% ../../nbs/09_present/06_answer.ipynb #50ebc856
 _HEADINGS = {
     "ship": "Ship it",
     "nothing safe": "Nothing is shown to be safe and better",
@@ -33,7 +33,7 @@ _ANSWER = """<div class="noverec" data-outcome="{{ outcome }}"><style>
 .noverec .lines { display: grid; grid-template-columns: repeat(auto-fit, minmax(10em, 1fr)); gap: .5em; }
 .noverec .line { border: 1px solid rgb(128 128 128 / .4); border-radius: 4px; padding: .4em .6em; }
 .noverec .line b { font-size: 1.25em; } .noverec .line small { display: block; font-size: .8em; margin-top: .2em; }
-.noverec .fact { padding-left: 7.5em; } .noverec .fact b { float: left; margin-left: -7.5em; }
+.noverec .fact { padding-left: 8.6em; } .noverec .fact b { float: left; margin-left: -8.6em; }
 @media (max-width: 560px) {
   .noverec .advice span { font-size: 1.05em; } .noverec .fact { padding: 0; }
   .noverec .fact b { float: none; margin: 0; }

@@ -34,7 +34,7 @@ from ..pipeline.tuned import TunedReranker
 from .sliders import plane, slider, widgets
 from ..rerank.shared import item_names
 
-# %% ../../nbs/09_present/04_explorer.ipynb #e1f95475
+# %% ../../nbs/09_present/04_explorer.ipynb #cef0fca8
 def _protocol(run: Record) -> Protocol:
     """The protocol of a run, from what it saved."""
     data, options = run.data, run.info["options"]
@@ -55,6 +55,8 @@ class _Trial:
         metrics = get_metrics([f"NDCG@{start.k}", *run.info["options"]["goals"]])
         parts = replace(start.parts, fallback="popularity").follow(protocol.log)
         (validation,) = validations(protocol, parts, [start.source], metrics).values()
+        if run.candidates is None:  # A tuning saved only the requests that it searched.
+            validation = validation.for_search(start.k)
         self.validation = validation.knowing(start.combiner)
 
     def ranked(self, pipeline: Pipeline) -> list[Ranked]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RANK_AWARE', 'BEYOND', 'FIGURES', 'Canvas', 'Kind', 'figures_of', 'png', 'draw']
 
-# %% ../../nbs/09_present/02_figures.ipynb #061e6139
+# %% ../../nbs/09_present/02_figures.ipynb #a96e2dde
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.layout_engine import ConstrainedLayoutEngine
+from matplotlib.layout_engine import TightLayoutEngine
 from matplotlib.ticker import MaxNLocator
 
 from ..core.messages import check_choice
@@ -28,7 +28,7 @@ from ..experiment.record import Record
 from ..metrics.words import words_for
 from .theme import COLOURS, MARKERS, THEME, plain_log_ticks
 
-# %% ../../nbs/09_present/02_figures.ipynb #d5aae1d7
+# %% ../../nbs/09_present/02_figures.ipynb #88633195
 RANK_AWARE, BEYOND = ("NDCG", "MRR", "Precision", "Recall"), ("NoveltyPop", "ILD", "Coverage")
 
 
@@ -43,11 +43,12 @@ class _Picture(Figure):
 class Canvas:
     """A figure in the making, and the run that it shows."""
 
-    def __init__(self, run: Record, narrow: bool) -> None:
+    def __init__(self, run: Record, narrow: bool, dpi: int) -> None:
         self.run = run
         self.found = Findings(run)
         self.narrow = narrow
-        self.figure = _Picture(layout=ConstrainedLayoutEngine(hspace=0.06, wspace=0.05))
+        self.figure = _Picture(dpi=dpi, layout="none")
+        FigureCanvasAgg(self.figure)  # It measures and draws the figure, without pyplot.
 
     def style(self, system: str) -> dict[str, Any]:
         """The colour and the marker of a system."""
@@ -96,9 +97,12 @@ class Canvas:
             for ax in panels or self.figure.axes
             for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
         }
-        self.figure.legend(
-            entries.values(), entries, loc="outside lower center", ncols=2 if self.narrow else 5, fontsize=9
-        )
+        self.figure.legend(entries.values(), entries, loc="lower center", ncols=2 if self.narrow else 5, fontsize=9)
+
+    def fit_panels(self) -> None:
+        """Make room for the labels and the legend. One pass is enough; matplotlib's constrained layout takes two."""
+        tops = [legend.get_window_extent().y1 / self.figure.bbox.height for legend in self.figure.legends]
+        TightLayoutEngine(pad=0.5, w_pad=1.5, h_pad=1.5, rect=(0, max(tops, default=0), 1, 1)).execute(self.figure)
 
 # %% ../../nbs/09_present/02_figures.ipynb #d5e39e8f
 def _frontier(canvas: Canvas) -> None:
@@ -300,7 +304,7 @@ def _sensitivity(canvas: Canvas) -> None:
         ax.set(xlabel="Change in the signal's weight", ylabel=label)
     canvas.legend()
 
-# %% ../../nbs/09_present/02_figures.ipynb #7e25c6f5
+# %% ../../nbs/09_present/02_figures.ipynb #89c9cdfb
 class Kind(NamedTuple):
     """One kind of figure."""
 
@@ -362,19 +366,19 @@ _DRAWING = threading.RLock()  # matplotlib's settings are the whole process's.
 
 
 @contextmanager
-def _drawn(run: Record, name: str, narrow: bool) -> Iterator[Figure]:
+def _drawn(run: Record, name: str, narrow: bool, dpi: int) -> Iterator[Figure]:
     check_choice("name", name, figures_of(run))
     with _DRAWING, mpl.rc_context(THEME):  # Ticks are made when first rendered, so that must happen inside too.
-        canvas = Canvas(run, narrow)
+        canvas = Canvas(run, narrow, dpi)
         FIGURES[name].draw(canvas)
+        canvas.fit_panels()
         yield canvas.figure
 
 
 def png(run: Record, name: str, narrow: bool = False) -> bytes:
     """One figure of a run, as the contents of a PNG file."""
-    with _drawn(run, name, narrow) as figure:
-        figure.set_dpi(120)
-        FigureCanvasAgg(figure).print_png(buffer := BytesIO(), metadata={"Software": None})  # type: ignore[no-untyped-call]
+    with _drawn(run, name, narrow, dpi=120) as figure:
+        figure.canvas.print_png(buffer := BytesIO(), metadata={"Software": None})  # type: ignore[attr-defined]
     return buffer.getvalue()
 
 
@@ -384,7 +388,6 @@ def draw(
     narrow: bool = False,  # Stack the panels, for a phone
 ) -> Figure:
     """One figure of a run. It changes none of matplotlib's settings."""
-    with _drawn(run, name, narrow) as figure:
+    with _drawn(run, name, narrow, dpi=90) as figure:
         figure.draw_without_rendering()
-        figure.set_layout_engine("none")
     return figure

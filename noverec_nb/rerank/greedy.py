@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCALES', 'Gain', 'standardise', 'stretch', 'Trace', 'Greedy']
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #d1900a25
+# %% ../../nbs/05_rerank/01_greedy.ipynb #514c32d3
 import hashlib
 import inspect
 import sys
@@ -20,19 +20,19 @@ from numba.extending import is_jitted, register_jitable
 
 from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
-from ..core.kernels import LEAN, Array, inner_kernel, kernel, over_rows
+from ..core.kernels import LEAN, Array, inner_kernel, kernel, over_rows, subkernel
 from ..core.limits import closed_places
 from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..core.scaling import tame
 from .shared import need_train, phrase
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #2e2cbbca
+# %% ../../nbs/05_rerank/01_greedy.ipynb #a20e29ab
 SCALES = ("z", "z_once", "minmax", "raw")
 _Z, _Z_ONCE, _MINMAX, _RAW = range(4)
 
 
-@inner_kernel
+@subkernel
 def _standardiser(values: Array, gains: Array) -> tuple[float, float]:
     """The mean of the values whose gain is not -inf, and one over their deviation; 0 if they are all equal."""
     first = 0
@@ -66,7 +66,7 @@ def stretch(values: Array, out: Array) -> None:
         out[place] = (values[place] - low) / (high - low) if high > low else 1.0
 
 
-@inner_kernel
+@subkernel
 def _settle(gains: Array, chosen: Array) -> bool:
     """Rule out the chosen places, and give each NaN the least gain. Is any candidate still eligible?"""
     for place in chosen:
@@ -99,10 +99,14 @@ def _pick(scores: Array, gains: Array, chosen: Array, first: int, delta: float, 
     score_unit, gain_unit = (1 - delta) * score_unit, delta * gain_unit
     best, bar = first, -np.inf
     if eligible and delta > 0:
-        for place in range(len(gains)):
-            objective = (scores[place] - score_mean) * score_unit + (gains[place] - gain_mean) * gain_unit
-            if objective > bar:
-                best, bar = place, objective + 1e-12
+        for start in range(first, len(gains), 32):
+            own_scores, own_gains, above = scores[start : start + 32], gains[start : start + 32], 0
+            for at in range(len(own_gains)):  # Counting is quick, and rules out most stretches.
+                above += (own_scores[at] - score_mean) * score_unit + (own_gains[at] - gain_mean) * gain_unit > bar
+            for at in range(len(own_gains) if above else 0):
+                objective = (own_scores[at] - score_mean) * score_unit + (own_gains[at] - gain_mean) * gain_unit
+                if objective > bar:
+                    best, bar = start + at, objective + 1e-12
     terms[0] = (scores[best] - score_mean) * score_unit
     terms[1] = (gains[best] - gain_mean) * gain_unit if gain_unit else 0.0
     terms[2] = gains[best] if eligible else -np.inf
@@ -119,7 +123,7 @@ def _rescale(scores: Array, scale: int, out: Array) -> None:
         for place in range(len(scores)):
             out[place] = scores[place]
 
-# %% ../../nbs/05_rerank/01_greedy.ipynb #762aeefc
+# %% ../../nbs/05_rerank/01_greedy.ipynb #cfe84a46
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -141,12 +145,14 @@ def _loop(gain: Gain, compiled: bool) -> Callable[..., None]:
         (all_items, all_scores), (delta, scale, shape), (places, terms) = lists, settings, trace
         width = all_items.shape[1]
         work, relevance, gains = np.empty(shape), np.empty(width), np.empty(width)
-        taken_by = np.full(width + 1, -1)
+        taken_by = np.empty(width + 1, np.int32)
+        taken_by.fill(-1)
         tamed = np.empty(width)
         if limits is not None:  # Without limits, numba leaves these branches out.
             counts = np.zeros(len(limits.most), np.int32)
         for row in range(start, stop):
-            n, first = width, 0
+            n = width
+            first: Any = np.int64(0)  # A bare 0 has a type of its own, and `_pick` would be compiled twice.
             places[row].fill(-1)
             terms[row].fill(np.nan)
             while n > 0 and all_items[row, n - 1] < 0:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Content']
 
-# %% ../../nbs/03_scorers/04_content.ipynb #9006e583
+# %% ../../nbs/03_scorers/04_content.ipynb #2482cb2a
 from typing import Self
 
 import numpy as np
@@ -14,9 +14,10 @@ from scipy import sparse
 from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array, kernel
 from ..core.messages import InputError
+from ..core.similarity import is_embedding
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 
-# %% ../../nbs/03_scorers/04_content.ipynb #9c693f1f
+# %% ../../nbs/03_scorers/04_content.ipynb #1fcc683e
 @kernel
 def _spread(profiles: Array, directions: tuple[Array, ...], out: Array) -> None:
     """Add `profiles @ directions` to `out`."""
@@ -36,17 +37,32 @@ class Content(LinearScorer):
         """Keep the item features."""
         if data.features is None:
             raise InputError(f"The content scorer needs item features, and {data.name} has none. Pass an items file.")
-        self.features_ = data.features.astype(np.float32)
-        self.directions_ = unit_rows(data.features).T.tocsr()
+        if is_embedding(data.features):
+            vectors = data.features.toarray()
+            lengths = np.linalg.norm(vectors, axis=1, keepdims=True)
+            self.features_ = vectors.astype(np.float32)
+            # BLAS rounds one user's product otherwise than many; float64 hides that.
+            self.directions_ = vectors / np.where(lengths > 0, lengths, 1)
+        else:
+            self.features_ = data.features.astype(np.float32)
+            self.directions_ = unit_rows(data.features).T.tocsr()
         return self
+
+    def _profiles(self, weighted: sparse.csr_array) -> Array:
+        if isinstance(self.features_, np.ndarray):
+            return np.asarray(weighted @ self.features_)
+        return dense_product(weighted, self.features_)
 
     def weights(self, histories: Histories) -> Array:
         """One over the length of the user's profile."""
-        lengths = np.linalg.norm(dense_product(histories.matrix(), self.features_), axis=1)
+        lengths = np.linalg.norm(self._profiles(histories.matrix()), axis=1)
         return np.repeat(1 / np.where(lengths > 0, lengths, 1), histories.lengths)
 
     def votes(self, weighted: sparse.csr_array) -> Array:
         """From histories to features, and from features to items."""
+        profiles = self._profiles(weighted)
+        if isinstance(self.directions_, np.ndarray):
+            return np.asarray(profiles @ self.directions_.T, np.float32)
         out = np.zeros(weighted.shape, np.float32)
-        _spread(dense_product(weighted, self.features_), csr_parts(self.directions_), out)
+        _spread(profiles, csr_parts(self.directions_), out)
         return out

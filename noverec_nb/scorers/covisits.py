@@ -5,31 +5,30 @@
 # %% auto #0
 __all__ = ['CoVisits']
 
-# %% ../../nbs/03_scorers/20_covisits.ipynb #a1e6386b
+# %% ../../nbs/03_scorers/20_covisits.ipynb #3653e142
 from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, count_below, kernel
 from ..core.messages import check_count, check_share
 from .linear import LinearScorer, csr_parts
 from .trending import Timeline, check_half_life
 
-# %% ../../nbs/03_scorers/20_covisits.ipynb #0056ee07
+# %% ../../nbs/03_scorers/20_covisits.ipynb #72596050
 @kernel
 def _count_covisits(weighted: Any, moments: Array, line: Any, log: Any, settings: Any, out: Array) -> None:
     history_starts, history, weights = weighted
     starts, places, clocks = line
     users, items, clock_of = log
-    visitors, steps, half_life, backwards = settings
-    nearness = 1 / (np.arange(steps + 1) + 2.0)
+    visitors, steps, half_life, backwards, nearness = settings
     for row in range(len(moments)):
         now = moments[row]
         for entry in range(history_starts[row], history_starts[row + 1]):
             first = starts[history[entry]]
-            last = first + np.searchsorted(clocks[first : starts[history[entry] + 1]], now)
+            last = first + count_below(clocks[first : starts[history[entry] + 1]], now)
             first = max(first, last - visitors)
             for visit in range(first, last):
                 vote = weights[entry] / np.sqrt(last - first + 3) / (1 + (now - clocks[visit]) / half_life)
@@ -86,7 +85,14 @@ class CoVisits(LinearScorer):
         """The votes of weighted histories, from the first `moments` rows of the log; by default from all."""
         line, out = self.timeline_, np.zeros(weighted.shape, np.float32)
         moments = np.full(len(out), len(line.times)) if moments is None else moments
-        settings = int(self.visitors), int(self.steps), self.half_life * len(line.times), float(self.backwards)
+        nearness = 1 / (np.arange(self.steps + 1) + 2.0)
+        settings = (
+            int(self.visitors),
+            int(self.steps),
+            self.half_life * len(line.times),
+            float(self.backwards),
+            nearness,
+        )
         _count_covisits(csr_parts(weighted), moments, line[1:], self.log_, settings, out)
         return out
 

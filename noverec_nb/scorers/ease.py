@@ -5,29 +5,29 @@
 # %% auto #0
 __all__ = ['ItemWeights', 'most_popular', 'ridge_inverse', 'EASE']
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #268d435d
+# %% ../../nbs/03_scorers/07_ease.ipynb #236a7c58
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array, kernel, over_rows
+from ..core.kernels import Array, count_below, in_parallel, kernel, one_blas_thread, over_rows
 from ..core.messages import InputError, check_count
 from .linear import LinearScorer, csr_parts, dense_product
 from .neighbours import nearest
 
-# %% ../../nbs/03_scorers/07_ease.ipynb #f3d51ed5
+# %% ../../nbs/03_scorers/07_ease.ipynb #887950e2
 @kernel
 def _add_dense(
     start: int, stop: int, weighted: tuple[Array, ...], inputs: Array, targets: Array, dense: Array, out: Array
 ) -> None:
     (starts, items, weights), total = weighted, np.empty(len(targets), np.float32)
     for row in range(start, stop):
-        total[:] = 0
+        total.fill(0)
         for entry in range(starts[row], starts[row + 1]):
-            place = np.searchsorted(inputs, items[entry])
+            place = count_below(inputs, items[entry])
             if place < len(inputs) and inputs[place] == items[entry]:
                 votes, weight = dense[place], weights[entry]
                 for at in range(len(total)):
@@ -66,18 +66,40 @@ def _mirror(lower: Array, out: Array) -> None:
                 out[row, column] = out[column, row] = lower[row, column]
 
 
+_BAND = 256
+
+
+def _sweep(lower: Array, bands: list[slice], pivot: slice) -> None:
+    """One step of Gauss and Jordan's elimination, on the lower triangle of a symmetric matrix."""
+    column = np.vstack([lower[pivot, : pivot.start].T, lower[pivot.start :, pivot]])
+    inverse = np.linalg.inv(column[pivot])
+
+    def eliminate(band: slice) -> None:
+        factors = column[band] @ inverse
+        lower[band, : band.stop] -= factors @ column[: band.stop].T
+        if band.start < pivot.start:
+            lower[pivot, band] = factors.T
+        else:
+            lower[band, pivot] = factors
+
+    in_parallel(eliminate, [band for band in reversed(bands) if band != pivot])
+    lower[pivot, pivot] = -inverse
+
+
 def ridge_inverse(gram: Array, ridge: float) -> Array:
     """The inverse of the symmetric `gram` plus `ridge` on its diagonal, as float32."""
     if not ridge > 0:
         raise InputError(f"`ridge` is {ridge!r}. Pass a number above 0.")
     matrix = gram.astype(np.float64)
     matrix[np.diag_indices_from(matrix)] += ridge
-    if not len(matrix):
-        return matrix.astype(np.float32)
-    factor, _ = linalg.cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)
+    bands = [slice(start, min(start + _BAND, len(matrix))) for start in range(0, len(matrix), _BAND)]
+    # LAPACK's threads wait for each other by spinning, which makes them six times slower on a busy machine.
+    with one_blas_thread():
+        for pivot in bands:
+            _sweep(matrix, bands, pivot)
     inverse = np.empty(matrix.shape, np.float32)
-    _mirror(linalg.lapack.dpotri(factor, lower=True, overwrite_c=True)[0], inverse)
-    return inverse
+    _mirror(matrix, inverse)
+    return np.negative(inverse, out=inverse)  # The sweeps leave minus the inverse.
 
 # %% ../../nbs/03_scorers/07_ease.ipynb #261ea729
 class EASE(LinearScorer):

@@ -18,22 +18,26 @@ from ..core.kernels import Array, in_parallel, kernel
 from ..core.messages import InputError
 from .recommend import allowed_items, allowed_scores
 
-# %% ../../nbs/03_scorers/18_hybrid.ipynb #be708b96
+# %% ../../nbs/03_scorers/18_hybrid.ipynb #e3ab4968
 @kernel
 def _ranges(scores: Array) -> tuple[Array, Array]:
     """Each row's least finite score, and one over its range. Working in 32 lanes lets the processor do many at once."""
     lows, highs = np.empty(32, scores.dtype), np.empty(32, scores.dtype)
-    origins, units = np.empty(len(scores)), np.zeros(len(scores))
+    origins, units = np.empty(len(scores)), np.empty(len(scores))
     for row in range(len(scores)):
-        lows[:], highs[:] = np.inf, -np.inf
+        lows.fill(np.inf)
+        highs.fill(-np.inf)
         for start in range(0, scores.shape[1], 32):
             part = scores[row, start : start + 32]
             for lane in range(len(part)):
                 lower = (part[lane] < lows[lane]) & (part[lane] > -np.inf)
                 lows[lane] = (part[lane] if lower else lows[lane]) + np.float32(0)
                 highs[lane] = (part[lane] if part[lane] > highs[lane] else highs[lane]) + np.float32(0)
-        origins[row] = lows.min()
-        units[row] = 1 / (highs.max() - origins[row]) if highs.max() > origins[row] else 0.0
+        low, high = np.inf, -np.inf
+        for lane in range(32):
+            low, high = min(low, lows[lane]), max(high, highs[lane])
+        origins[row] = low
+        units[row] = 1 / (high - low) if high > low else 0.0
     return origins, units
 
 

@@ -19,7 +19,7 @@ from ..core.messages import check_count
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 from .recommend import user_blocks
 
-# %% ../../nbs/03_scorers/03_neighbours.ipynb #e814e9cd
+# %% ../../nbs/03_scorers/03_neighbours.ipynb #e9c00f8b
 @kernel
 def _nearest(
     start: int, stop: int, left: tuple[Array, ...], right: tuple[Array, ...], columns: Array, best: Array
@@ -32,7 +32,7 @@ def _nearest(
         total[row] = 0
         if work > size // 16:
             select_top(total, columns[row], best[row])
-            total[:] = 0
+            total.fill(0)
             continue
         # The row touches few columns. One bit for each lists them in rising order, which the tie rule needs.
         for entry in range(left_starts[row], left_starts[row + 1]):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NextItem']
 
-# %% ../../nbs/03_scorers/08_next_item.ipynb #7fa04ee3
+# %% ../../nbs/03_scorers/08_next_item.ipynb #5bfa383a
 from typing import Self
 
 import numpy as np
@@ -15,9 +15,9 @@ from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array, kernel
 from ..core.messages import InputError, check_count
 from .ease import ItemWeights, most_popular, ridge_inverse
-from .linear import LinearScorer
+from .linear import LinearScorer, csr_parts
 
-# %% ../../nbs/03_scorers/08_next_item.ipynb #90d3ce6c
+# %% ../../nbs/03_scorers/08_next_item.ipynb #57218d80
 @kernel
 def _count_pairs(
     inputs: Array, targets: Array, ages: Array, by_lag: Array, shared: Array, gram: Array, cross: Array
@@ -32,6 +32,36 @@ def _count_pairs(
                     cross[inputs[at], targets[at + lag]] += by_lag[lag - 1]
                 if inputs[at + lag] >= 0:
                     gram[inputs[at], inputs[at + lag]] += shared[lag, following - lag]
+
+
+@kernel
+def _sparse_product(by_column: tuple[Array, ...], inverse: Array, out: Array) -> None:
+    """Work through the symmetric `inverse` in bands that stay in the cache."""
+    starts, rows, values = by_column
+    band, total = np.zeros((len(inverse), 64), np.float32), np.empty(64, np.float32)
+    for first in range(0, len(inverse), 64):
+        width = min(64, len(inverse) - first)
+        for row in range(len(inverse)):
+            for at in range(width):
+                band[row, at] = inverse[row, first + at]
+        for column in range(len(starts) - 1):
+            total.fill(0)
+            for entry in range(starts[column], starts[column + 1]):
+                own, value = band[np.uint32(rows[entry])], values[entry]
+                for at in range(64):
+                    total[at] += value * own[at]
+            for at in range(width):
+                out[first + at, column] = total[at]
+
+
+def _product(inverse: Array, cross: Array) -> Array:
+    """`inverse @ cross`. In a small log most pairs of items never meet, and BLAS would multiply all those zeros."""
+    if np.count_nonzero(cross) > cross.size / 5:
+        return np.asarray(inverse @ cross)
+    out, filled = np.empty(cross.shape, np.float32), np.flatnonzero(cross != 0)
+    by_column = sparse.csr_array((cross.ravel()[filled], np.divmod(filled, cross.shape[1])[::-1]), cross.T.shape)
+    _sparse_product(csr_parts(by_column), inverse, out)
+    return out
 
 
 def _places(chosen: Array, data: Dataset) -> Array:
@@ -74,7 +104,7 @@ class NextItem(LinearScorer):
         gram, cross = np.zeros((len(inputs), len(inputs))), np.zeros((len(inputs), len(targets)), np.float32)
         _count_pairs(input_at, target_at, ages, by_lag, shared, gram, cross)
         own = np.bincount(data.items, shared[0, np.minimum(ages - 1, self.window)], data.n_items)
-        dense = ridge_inverse(gram + gram.T + np.diag(own[inputs]), self.ridge) @ cross
+        dense = _product(ridge_inverse(gram + gram.T + np.diag(own[inputs]), self.ridge), cross)
 
         rest = sparse.csr_array((data.n_items, data.n_items), dtype=np.float32)
         for lag, weight in enumerate(by_lag[:5], start=1):

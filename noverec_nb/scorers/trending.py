@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Timeline', 'check_half_life', 'Trending', 'EarlierTrend', 'SinceLastVisit', 'NewItems']
 
-# %% ../../nbs/03_scorers/19_trending.ipynb #aac01b0e
+# %% ../../nbs/03_scorers/19_trending.ipynb #6ba70b34
 from numbers import Real
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from ..core.dataset import Dataset, Histories
+from ..core.events import line_up
 from ..core.interfaces import Scorer
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, count_below, kernel
 from ..core.messages import InputError
 
-# %% ../../nbs/03_scorers/19_trending.ipynb #a2efe469
+# %% ../../nbs/03_scorers/19_trending.ipynb #c8259e54
 class Timeline(NamedTuple):
     """A log's interactions, lined up by item and then by time."""
 
@@ -30,13 +31,10 @@ class Timeline(NamedTuple):
         """Line up the interactions of `data`, or else its `targets`. `what` says who needs its timestamps."""
         if data.timestamps is None:
             raise InputError(f"{what} needs timestamps, and {data.name} has none. Add them, or use another scorer.")
-        rows = data.every_row.at(data.is_target) if targets else data.interactions
-        own_times = np.asarray(rows.timestamps)
-        times, by_time = np.sort(np.asarray(data.every_row.timestamps)), np.argsort(own_times, kind="stable")
-        by_item = np.argsort(rows.items[by_time], kind="stable")
-        clocks = np.searchsorted(times, own_times[by_time])[by_item]
-        starts = np.concatenate([[0], np.cumsum(np.bincount(rows.items, minlength=data.n_items))])
-        return cls(times, starts, by_time[by_item].astype(np.int32), clocks.astype(np.int32))
+        times = data.sorted_times
+        if targets:
+            return cls(times, *line_up(data.every_row.at(data.is_target), times, data.n_items))
+        return cls(times, *data.by_item_and_time)
 
     def now(self, histories: Histories) -> Array:
         """For each request, how many rows are strictly earlier; outside a replay, all of them."""
@@ -68,16 +66,19 @@ def _running_totals(starts: Array, clocks: Array, rate: float) -> Array:
 
 
 @kernel
-def _totals_at(starts: Array, clocks: Array, totals: Array, moments: Array, relative: bool, out: Array) -> None:
-    """For each moment, every item's total over the rows before it; if `relative`, over the largest."""
+def _totals_at(
+    starts: Array, clocks: Array, totals: Array, moments: Array, order: Array, relative: bool, out: Array
+) -> None:
+    """Every item's total over the rows before each moment; if `relative`, over the largest. `order` sorts them."""
     n_items = len(starts) - 1
-    current, changes_after = np.zeros(n_items), np.full(n_items, -1)
-    for row in np.argsort(moments):
+    current, changes_after = np.empty(n_items), np.empty(n_items, np.int64)
+    changes_after.fill(-1)
+    for row in order:
         largest = 0.0
         for item in range(n_items):
             if changes_after[item] < moments[row]:
                 first, last = starts[item], starts[item + 1]
-                entry = first + np.searchsorted(clocks[first:last], moments[row])
+                entry = first + count_below(clocks[first:last], moments[row])
                 current[item] = totals[entry - 1] if entry > first else 0.0
                 changes_after[item] = clocks[entry] if entry < last else np.iinfo(np.int64).max
             largest = max(largest, current[item])
@@ -122,7 +123,7 @@ class Trending(Scorer):
         if len(moments) and (key := (int(moments[0]), relative)) in self.snapshots_ and (moments == key[0]).all():
             return self.snapshots_[key].repeat(len(moments), axis=0)
         scores = np.empty((len(moments), len(line.starts) - 1), np.float32)
-        _totals_at(line.starts, line.clocks, self.totals_, moments, relative, scores)
+        _totals_at(line.starts, line.clocks, self.totals_, moments, np.argsort(moments), relative, scores)
         return scores
 
     def score(self, histories: Histories) -> Array:
