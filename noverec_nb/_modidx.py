@@ -1042,6 +1042,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'noverec_nb/experiment/record.py'),
                                               'noverec_nb.experiment.record._read_table': ( '07_experiment/record.html#_read_table',
                                                                                             'noverec_nb/experiment/record.py'),
+                                              'noverec_nb.experiment.record._write_table': ( '07_experiment/record.html#_write_table',
+                                                                                             'noverec_nb/experiment/record.py'),
                                               'noverec_nb.experiment.record.check_run_destination': ( '07_experiment/record.html#check_run_destination',
                                                                                                       'noverec_nb/experiment/record.py'),
                                               'noverec_nb.experiment.record.run_folder': ( '07_experiment/record.html#run_folder',

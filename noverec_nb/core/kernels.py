@@ -115,10 +115,11 @@ def add_product_row(left: tuple[Array, ...], right: tuple[Array, ...], row: int,
         terms += last - first
     return terms
 
-# %% ../../nbs/01_core/02_kernels.ipynb #ac8e2b7a
+# %% ../../nbs/01_core/02_kernels.ipynb #a0fea12b
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
 _job: ContextVar[threading.Event | None] = ContextVar("job", default=None)  # Inside a job; set by Ctrl-C
+_may_spread: ContextVar[bool] = ContextVar("may_spread", default=True)  # May the work here start threads?
 
 
 def _until(abandoned: threading.Event, jobs: Sequence[Job]) -> Iterator[Job]:
@@ -152,14 +153,18 @@ def in_parallel(
     function: Callable[[Job], Outcome],
     jobs: Sequence[Job],
     task: str | None = None,  # A name under which to report progress
+    uneven: bool = False,  # May one job take far longer than the rest? Then each can spread its own loops.
 ) -> list[Outcome]:
     """`function` of each job, in order, computed on all cores."""
-    if (abandoned := _job.get()) is not None:
+    abandoned = _job.get() or threading.Event()
+    if not _may_spread.get():
         return [function(job) for job in _until(abandoned, jobs)]
-    abandoned = threading.Event()
 
     def work(job: Job) -> Outcome:
         _job.set(abandoned)
+        _may_spread.set(uneven)
+        if abandoned.is_set():
+            raise KeyboardInterrupt
         return function(job)
 
     outcomes, threads = [], ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
@@ -179,7 +184,7 @@ def in_parallel(
 
 def over_rows(loop: Callable[..., None], n: int, *arguments: Any) -> None:
     """Call the kernel `loop(start, stop, *arguments)` on slices that cover `range(n)`, on all cores."""
-    if n < 512 or _job.get() is not None:
+    if n < 512 or not _may_spread.get():
         loop(0, n, *arguments)
     else:
         slices = min(n // 256, 4 * numba.config.NUMBA_NUM_THREADS)

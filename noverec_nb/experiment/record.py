@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN', 'TABLES', 'Record', 'check_run_destination', 'run_folder']
 
-# %% ../../nbs/07_experiment/14_record.ipynb #71b30ed0
+# %% ../../nbs/07_experiment/14_record.ipynb #8d9650d7
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from os import PathLike
@@ -14,6 +14,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+from pyarrow import csv
 
 from ..core.bars import long_call
 from ..core.dataset import Dataset
@@ -27,12 +29,25 @@ from .plan import Roles
 from ..pipeline.folders import Folder
 from ..pipeline.stored import checksum, named_type, read_data, type_name, write_data
 
-# %% ../../nbs/07_experiment/14_record.ipynb #cf903000
+# %% ../../nbs/07_experiment/14_record.ipynb #3534c83a
 RUN = Folder("run", "run.json", format=2, maker="`noverec run`", own_files=files_of)
 # The attribute behind each CSV file
 TABLES = {
     name: name for name in ["metrics", "comparisons", "heldout", "trials", "frontier", "groups", "tuned", "candidates"]
 } | {"lists": "scored"}
+
+
+def _write_table(table: pd.DataFrame, path: Path) -> None:
+    if "item_id" not in table:
+        table.to_csv(path, index=False, lineterminator="\r\n")
+        return
+    # A table of lists can have millions of rows, which Arrow writes ten times as fast.
+    ids = {
+        name: id_in_csv(table[name].astype(TEXT))
+        for name in ["user_id", "item_id"]
+        if table[name].dtype.kind not in "iu"
+    }
+    csv.write_csv(pa.Table.from_pandas(table.assign(**ids), preserve_index=False), str(path))
 
 
 def _read_table(path: Path, names: Mapping[str, str], data: Dataset, escaped: bool) -> pd.DataFrame:
@@ -102,8 +117,7 @@ class Record:
     def write(self, folder: Path) -> None:
         """Write the tables and the data into a folder. `run.json` comes last, and lists every file that is there."""
         for name, table in self.tables().items():
-            ids = {column: id_in_csv(table[column]) for column in ["user_id", "item_id"] if column in table}
-            table.assign(**ids).to_csv(folder / f"{name}.csv", index=False, lineterminator="\r\n")
+            _write_table(table, folder / f"{name}.csv")
         write_data(folder, self.data, self.exposure)
         config = self.config or config_text({"data": IN_MEMORY}, self.info)
         (folder / "config.toml").write_text(config, encoding="utf-8")

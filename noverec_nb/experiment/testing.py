@@ -25,7 +25,7 @@ from ..pipeline.reasons import explained
 from ..pipeline.sources import Alone, Parts
 from ..rerank.shared import item_names
 
-# %% ../../nbs/07_experiment/16_testing.ipynb #8f0ee9b0
+# %% ../../nbs/07_experiment/16_testing.ipynb #6b2c8c20
 def _serve(shared: tuple[Sequence[Pipeline], Parts, Fold], users: Array) -> list[tuple[Array, Array]]:
     pipelines, parts, fold = shared
     return [(lists.items, lists.scores) for lists in serve(pipelines, parts, fold.asked, users, fold.candidates)]
@@ -65,6 +65,8 @@ def score(
     for fold in protocol.folds(split):
         if not len(fold.everyone):
             continue
+        if len(fold.users):  # Let go of the fold before and its models, which can take gigabytes.
+            last, last_parts, fitted = fold, parts, parts
         fitted = parts.fit(fold.train, "Refitting")
         if len(fold.strangers):
             (shown,) = lists_in(fold, [fallback], fitted, fold.strangers)
@@ -74,7 +76,7 @@ def score(
             lists.append(lists_in(fold, list(pipelines.values()), fitted, fold.users))
             measured.append([measure_fold(each, metrics, fold) for each in lists[-1]])
             requests.append(describe_requests(fold, fold.users))
-            last, last_parts = fold, fitted
+            last_parts = fitted
     by_system = dict(zip(pipelines, zip(*lists, strict=True), strict=True))
     joined = {
         name: join_folds(by_system[name], own, metrics, last)

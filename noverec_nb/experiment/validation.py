@@ -147,7 +147,7 @@ class Validation:
         accuracies = [np.asarray(outcome.by_user[self.accuracy]) for outcome in outcomes]
         return Trials(list(pipelines), pd.DataFrame(rows), accuracies, np.array([each.promise for each in outcomes]))
 
-# %% ../../nbs/07_experiment/07_validation.ipynb #a6db651a
+# %% ../../nbs/07_experiment/07_validation.ipynb #ba6b733a
 def note_sample(whole: Validation, searched: Validation) -> None:
     """Say so if `for_search` drew a sample."""
     if searched is not whole:
@@ -175,6 +175,7 @@ def validations(
         )
         by_fold.append([stack_pools(pools) for pools in zip(*blocks, strict=True)])
         rerankers.append(Parts(rerankers=fitted.rerankers))
+        del fitted, blocks  # Free the models before the next are fitted.
     return {
         source: Validation(folds, pools, rerankers, metrics)
         for source, pools in zip(sources, zip(*by_fold, strict=True), strict=True)

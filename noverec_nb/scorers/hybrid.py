@@ -18,7 +18,7 @@ from ..core.kernels import Array, in_parallel, kernel
 from ..core.messages import InputError
 from .recommend import allowed_items, allowed_scores
 
-# %% ../../nbs/03_scorers/18_hybrid.ipynb #e3ab4968
+# %% ../../nbs/03_scorers/18_hybrid.ipynb #44e6c876
 @kernel
 def _ranges(scores: Array) -> tuple[Array, Array]:
     """Each row's least finite score, and one over its range. Working in 32 lanes lets the processor do many at once."""
@@ -92,7 +92,7 @@ def weighted_sum(signal: Callable[[str], Signal], weights: Mapping[str, float], 
 def fit_all(scorers: Mapping[str, Scorer], data: Dataset, task: str | None = None) -> dict[str, Scorer]:
     """A fitted copy of each scorer, under the same names."""
     copies = deepcopy(dict(scorers))
-    in_parallel(lambda scorer: scorer.fit(data), list(copies.values()), task)
+    in_parallel(lambda scorer: scorer.fit(data), list(copies.values()), task, uneven=True)
     return copies
 
 

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['NextItem']
 
-# %% ../../nbs/03_scorers/08_next_item.ipynb #5bfa383a
+# %% ../../nbs/03_scorers/08_next_item.ipynb #dba5ad76
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
 from ..core.dataset import Dataset, Histories
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, kernel, over_rows
 from ..core.messages import InputError, check_count
 from .ease import ItemWeights, most_popular, ridge_inverse
 from .linear import LinearScorer, csr_parts
 
-# %% ../../nbs/03_scorers/08_next_item.ipynb #57218d80
+# %% ../../nbs/03_scorers/08_next_item.ipynb #33c917f8
 @kernel
 def _count_pairs(
     inputs: Array, targets: Array, ages: Array, by_lag: Array, shared: Array, gram: Array, cross: Array
@@ -35,7 +35,7 @@ def _count_pairs(
 
 
 @kernel
-def _sparse_product(by_column: tuple[Array, ...], inverse: Array, out: Array) -> None:
+def _sparse_product(start: int, stop: int, by_column: tuple[Array, ...], inverse: Array, out: Array) -> None:
     """Work through the symmetric `inverse` in bands that stay in the cache."""
     starts, rows, values = by_column
     band, total = np.zeros((len(inverse), 64), np.float32), np.empty(64, np.float32)
@@ -44,7 +44,7 @@ def _sparse_product(by_column: tuple[Array, ...], inverse: Array, out: Array) ->
         for row in range(len(inverse)):
             for at in range(width):
                 band[row, at] = inverse[row, first + at]
-        for column in range(len(starts) - 1):
+        for column in range(start, stop):
             total.fill(0)
             for entry in range(starts[column], starts[column + 1]):
                 own, value = band[np.uint32(rows[entry])], values[entry]
@@ -60,7 +60,7 @@ def _product(inverse: Array, cross: Array) -> Array:
         return np.asarray(inverse @ cross)
     out, filled = np.empty(cross.shape, np.float32), np.flatnonzero(cross != 0)
     by_column = sparse.csr_array((cross.ravel()[filled], np.divmod(filled, cross.shape[1])[::-1]), cross.T.shape)
-    _sparse_product(csr_parts(by_column), inverse, out)
+    over_rows(_sparse_product, cross.shape[1], csr_parts(by_column), inverse, out)
     return out
 
 
