@@ -12,6 +12,7 @@ import sys
 import tarfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -145,6 +146,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", help=f"by default {', '.join(usual)}; only if named: {', '.join(long)}")
     parser.add_argument("--tiny", action="store_true", help="small inputs, only to check that the outputs agree")
     parser.add_argument("--warm", action="store_true", help="use the cached kernels, and do not time compiling")
+    parser.add_argument("--alone", action="store_true", help="do not run the peers")
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)), help="by default, every core")
     parser.add_argument("--out", type=Path, help="by default benchmarks/results.json; with --tiny, no file")
     options = parser.parse_args()
@@ -156,12 +158,14 @@ def main() -> None:
     caches = TemporaryDirectory()
     for name in options.jobs or usual:
         kernels = None if options.tiny or options.warm else Path(caches.name) / (JOBS[name].compiles_as or name)
-        row = run_job(JOBS[name], options.tiny, options.threads, kernels)
+        job = replace(JOBS[name], peer=None) if options.alone else JOBS[name]
+        row = run_job(job, options.tiny, options.threads, kernels)
         print(f"\n{name}{' (tiny)' * options.tiny}: {describe(row)}", flush=True)
         if not row["agree"]:
             wrong.append(name)
         elif out:
-            results[name] = results.get(name, {}) | row
+            compiling = {key: value for key, value in results.get(name, {}).items() if key == "compile_seconds"}
+            results[name] = compiling | row
             rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
             out.write_text(json.dumps({job: rounded[job] for job in JOBS if job in rounded}, indent=1) + "\n")
     caches.cleanup()

@@ -27,7 +27,7 @@ from threadpoolctl import ThreadpoolController
 
 from .messages import progress
 
-# %% ../../nbs/01_core/02_kernels.ipynb #1cac92aa
+# %% ../../nbs/01_core/02_kernels.ipynb #6e9ccea2
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['TABLE_KINDS', 'POPULAR_KINDS', 'WIDE', 'BITS_BYTES', 'Space', 'similarities', 'is_embedding', 'feature_space']
 
-# %% ../../nbs/01_core/05_similarity.ipynb #bbda7741
+# %% ../../nbs/01_core/05_similarity.ipynb #e067dedd
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 from scipy import sparse
 
-from .kernels import Array, inner_kernel, one_blas_thread, subkernel
+from .kernels import LEAN, Array, inner_kernel, one_blas_thread, subkernel
 
-# %% ../../nbs/01_core/05_similarity.ipynb #ef2fb3a9
+# %% ../../nbs/01_core/05_similarity.ipynb #d05364ea
 TABLE_KINDS = 2048  # A table takes at most 32 MB,
 POPULAR_KINDS = 6144  # or 300 MB in a run with a wide embedding.
 WIDE = 128
@@ -81,11 +81,11 @@ def _shared_flags(starts: Array, columns: Array, bits: Array, short: int, long: 
 def _full_dot(one: Array, other: Array, n: int) -> float:
     total = 0.0
     for at in range(n):
-        total += one[at] * other[at]
+        total += np.float64(one[at]) * other[at]
     return total
 
 
-@subkernel
+@register_jitable(error_model="numpy", fastmath={"reassoc", "contract"}, **LEAN)  # type: ignore[untyped-decorator]
 def _full_dots(values: Array, n: int, kinds: Array, kind: int, others: Array, out: Array) -> None:
     """Dot products among full rows. Four at a time keep the processor busy."""
     own, last = values[kind * n :], len(others) - 1
@@ -95,7 +95,8 @@ def _full_dots(values: Array, n: int, kinds: Array, kind: int, others: Array, ou
         c, d = values[max(kinds[others[q]], 0) * n :], values[max(kinds[others[r]], 0) * n :]
         w, x, y, z = 0.0, 0.0, 0.0, 0.0
         for at in range(n):
-            w, x, y, z = w + own[at] * a[at], x + own[at] * b[at], y + own[at] * c[at], z + own[at] * d[at]
+            value = np.float64(own[at])
+            w, x, y, z = w + value * a[at], x + value * b[at], y + value * c[at], z + value * d[at]
         out[r], out[q], out[p], out[place] = z, y, x, w
 
 
@@ -139,7 +140,7 @@ def similarities(space: Space, item: int, others: Array, out: Array) -> None:
         else:
             out[place] *= space.units[own] * space.units[other]
 
-# %% ../../nbs/01_core/05_similarity.ipynb #61658d11
+# %% ../../nbs/01_core/05_similarity.ipynb #f4626802
 def _of_rows(kinds: Array, rows: sparse.csr_array) -> Space:
     """A space with nothing but its rows."""
     squares = np.add.reduceat(np.append(rows.data, 0) ** 2, rows.indptr[:-1]) if rows.shape[0] else np.zeros(0)
@@ -193,7 +194,11 @@ def _embedding_space(features: sparse.csr_array, popularity: Array | None) -> Sp
     else:  # Among many short rows, computing a dot product is as quick as fetching it.
         head = full[: POPULAR_KINDS if popularity is not None and width >= WIDE else 0]
     with one_blas_thread():
-        return _of_rows(kinds, sparse.csr_array(parts, rows.shape))._replace(table=head @ head.T)
+        space = _of_rows(kinds, sparse.csr_array(parts, rows.shape))._replace(table=head @ head.T)
+    # Most embeddings were made in float32. Kept so they are quicker to fetch; the arithmetic is still float64.
+    with np.errstate(over="ignore"):
+        single = space.values.astype(np.float32)
+    return space._replace(values=single) if np.array_equal(single, space.values) else space
 
 
 def _as_bits(flags: sparse.csr_array) -> Array:

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'Period', 'gather_periods', 'gather']
 
-# %% ../../nbs/02_data/11_gather.ipynb #a7493ca0
+# %% ../../nbs/02_data/11_gather.ipynb #d3699ebc
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.ids import TEXT, encode
-from ..core.kernels import Array, kernel
+from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists
 from ..core.meaning import Meaning, check_meaning, note_kinds
 from ..core.messages import InputError, collect_notes, counted, note
@@ -151,7 +152,7 @@ def _note_kinds(meaning: Meaning, tables: Sequence[pd.DataFrame]) -> None:
     if kinds := [rows["event"].astype(TEXT) for rows in tables if "event" in rows]:
         note_kinds(meaning, pd.concat(kinds).value_counts().to_dict())
 
-# %% ../../nbs/02_data/11_gather.ipynb #02691752
+# %% ../../nbs/02_data/11_gather.ipynb #cf1089a6
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -255,6 +256,19 @@ def _with_choices(logs: Sequence[tuple[Log, str]], choices: Mapping[str, Any]) -
     return [(log._replace(meaning=log.meaning.choosing(**meaning.choices)), name) for log, name in logs]
 
 
+def _side_by_side(*readers: Callable[[], Any]) -> list[Any]:
+    """What each of the readers gives. They run at once, but their notes come in order."""
+
+    def with_notes(reader: Callable[[], Any]) -> tuple[Any, list[str]]:
+        with collect_notes(quiet=True) as notes:
+            return reader(), notes
+
+    outcomes = in_parallel(with_notes, readers, uneven=True)
+    for text in chain.from_iterable(notes for _, notes in outcomes):
+        note(text)
+    return [outcome for outcome, _ in outcomes]
+
+
 def _askers(rows: pd.DataFrame | Packed) -> pd.DataFrame:
     return rows.askers if isinstance(rows, Packed) else rows
 
@@ -321,11 +335,13 @@ def gather_periods(
     }
     sources |= {"train": train, **{period.name: period.held_out for period in periods}, "items": items}
     tables, chosen = open_tables(sources, columns, [name for one in packed.values() for name in one.columns])
-    ranked = [_ranked(period.lists, tables, chosen, dates) for period in periods]
     roles = ["train", *(period.name for period in periods)]
-    logs = [_log(tables.pop(role), role, chosen, dates, features if role == "train" else None) for role in roles]
+    ranked, logs, catalogue = _side_by_side(
+        lambda: [_ranked(period.lists, tables, chosen, dates) for period in periods],
+        lambda: [_log(tables.pop(role), role, chosen, dates, features if role == "train" else None) for role in roles],
+        lambda: read_items(tables.pop("items"), chosen, features=column_names(features)),
+    )
     (log, log_name), *held_out = _with_choices(logs, choices)
-    catalogue = read_items(tables.pop("items"), chosen, features=column_names(features))
 
     # The lists come first, so that an id is spelled as they spell it.
     frames = [

@@ -107,7 +107,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = Non
     note_columns(table, read_as)
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/02_data/10_ranked.ipynb #898d77c9
+# %% ../../nbs/02_data/10_ranked.ipynb #37b27ee4
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
@@ -150,26 +150,28 @@ def _grouped(rows: pd.DataFrame, users: Array, items: Array, n_users: int) -> tu
 
 
 @subkernel
-def _compare(rows: _Rows, one: int, other: int) -> float:
-    """Below 0 if the rank and the score put the row `one` first, above 0 if `other`, and 0 if they tie."""
-    if len(rows.ranks) and rows.ranks[one] != rows.ranks[other]:
-        return float(rows.ranks[one] - rows.ranks[other])
-    return float(rows.scores[other] - rows.scores[one]) if len(rows.scores) else 0.0
+def _key(rows: _Rows, row: int) -> tuple[float, float, int]:
+    """What orders a list, smallest first: the rank, minus the score, and the item."""
+    at = np.uint64(row)  # An unsigned index skips the test for a negative one.
+    rank = rows.ranks[at] if len(rows.ranks) else 0.0
+    return rank, -rows.scores[at] if len(rows.scores) else 0.0, rows.items[at]
 
 
 @subkernel
-def _is_before(rows: _Rows, one: int, other: int) -> bool:
-    order = _compare(rows, one, other)
-    return bool(order < 0 or (order == 0 and rows.items[one] < rows.items[other]))
+def _is_before(one: tuple[float, float, int], other: tuple[float, float, int]) -> bool:
+    if one[0] != other[0]:
+        return one[0] < other[0]
+    return one[1] < other[1] or (one[1] == other[1] and one[2] < other[2])
 
 
 @subkernel
-def _swap(rows: _Rows, one: int, other: int) -> None:
-    rows.items[one], rows.items[other] = rows.items[other], rows.items[one]
+def _put(rows: _Rows, row: int, key: tuple[float, float, int]) -> None:
+    at = np.uint64(row)
     if len(rows.ranks):
-        rows.ranks[one], rows.ranks[other] = rows.ranks[other], rows.ranks[one]
+        rows.ranks[at] = key[0]
     if len(rows.scores):
-        rows.scores[one], rows.scores[other] = rows.scores[other], rows.scores[one]
+        rows.scores[at] = -key[1]
+    rows.items[at] = key[2]
 
 
 @subkernel
@@ -177,14 +179,16 @@ def _sort(rows: _Rows, first: int, end: int) -> None:
     """Shell's sort, which needs no memory. A list that is in order, as models write them, takes one pass."""
     misplaced = 0
     for row in range(first + 1, end):
-        misplaced += _is_before(rows, row, row - 1)
-    step = (end - first) // 3 | 1 if misplaced else 0
+        misplaced += _is_before(_key(rows, row), _key(rows, row - 1))
+    step = (end - first) // 8 | 1 if misplaced else 0
     while step:
         for row in range(first + step, end):
-            while row >= first + step and _is_before(rows, row, row - step):
-                _swap(rows, row, row - step)
-                row -= step
-        step = step * 2 // 5 | 1 if step > 1 else 0
+            key, place = _key(rows, row), row
+            while place >= first + step and _is_before(key, _key(rows, place - step)):
+                _put(rows, place, _key(rows, place - step))
+                place -= step
+            _put(rows, place, key)
+        step = step // 7 | 1 if step > 1 else 0
 
 
 _LENGTH, _GAPS, _TIES, _RISES = range(4)
@@ -192,7 +196,7 @@ _LENGTH, _GAPS, _TIES, _RISES = range(4)
 
 @kernel
 def _put_in_order(start: int, stop: int, rows: _Rows, n_items: int, found: Array) -> None:
-    """Sort each list, and move its repeats to its end. Count into `found` what is worth a note."""
+    """Sort each list, and close up its repeats. Count into `found` what is worth a note."""
     listed_in = np.zeros(n_items, np.int32)
     for number in range(start, stop):
         first, end = rows.starts[number], rows.starts[number + 1]
@@ -205,9 +209,9 @@ def _put_in_order(start: int, stop: int, rows: _Rows, n_items: int, found: Array
                 continue
             listed_in[rows.items[row]] = number + 1
             if kept < row:
-                _swap(rows, kept, row)
+                _put(rows, kept, _key(rows, row))
             if kept > first:
-                ties += _compare(rows, kept - 1, kept) == 0
+                ties += _key(rows, kept - 1)[:2] == _key(rows, kept)[:2]
                 if not rises and len(rows.scores) and rows.scores[kept] > rows.scores[kept - 1]:
                     rises = kept - first
             kept += 1

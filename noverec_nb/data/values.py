@@ -36,7 +36,7 @@ def _refuse(bad: Array | pd.Series, cells: pd.Series, place: Place, cause: str) 
         cell = "" if cells.iloc[[at]].isna().all() and cells.dtype.kind != "f" else str(cells.iloc[at]).strip()
         raise InputError(f"{place(at)}: {repr(cell[:60]) if cell else 'an empty cell'} {cause}")
 
-# %% ../../nbs/02_data/03_values.ipynb #40888509
+# %% ../../nbs/02_data/03_values.ipynb #0c0cd91f
 NULLS = ["", "NULL", "\\N", "#N/A"]
 NULL_WORDS = ["NA", "N/A", "<NA>", "NaN", "nan", "null", "(null)", "None"]
 FORMULA_ID = r"(?s:'*(?:=|[-+@].*[\]\[(){}|!]))"  # How such an id starts, after any apostrophes
@@ -62,7 +62,7 @@ def _written_out(text: str) -> str | None:
 def _text_ids(distinct: pd.Index, table: Table, place: Place) -> pd.Series:
     """The id that each distinct cell stands for."""
     text = pd.Series(distinct, dtype=TEXT).str.strip()
-    _refuse(text.str.contains("\n"), text, place, "runs over several lines. Look for an open quote.")
+    _refuse(text.str.contains("\n", regex=False), text, place, "runs over several lines. Look for an open quote.")
     if (powers := text.str.fullmatch(_POWER)).any():
         digits = text.mask(powers, text[powers].map(_written_out))
         _refuse(digits.isna(), text, place, "is an id that has lost digits. Export the column again, as text.")
@@ -102,8 +102,9 @@ def read_ids(cells: pd.Series, table: Table) -> pd.Series:
     codes, distinct = _factorised(cells)
     distinct = pd.Index(np.asarray(distinct)) if distinct.dtype == "category" else distinct
     if distinct.inferred_type == "string":
-        merged, distinct = pd.factorize(_text_ids(distinct, table, lambda at: place(int(np.argmax(codes == at)))))
-        if (merged != np.arange(len(merged))).any():
+        meant = _text_ids(distinct, table, lambda at: place(int(np.argmax(codes == at))))
+        if not meant.array.equals(distinct.array):
+            merged, distinct = pd.factorize(meant)
             codes = np.append(merged, -1)[codes]
         if table.delimiter and distinct.str.fullmatch("(?:0|-?[1-9][0-9]{0,17})").all():
             distinct = distinct.astype("int64")
