@@ -256,7 +256,6 @@ for method, on_arrays, on_frames in [("mmr", 60, 25), ("dpp", 40, 17)]:
             partial(make, embedding=True),
             "pyversity",
             goal=30,
-            compiles_as=method,
         ),
         f"{method}-frames": Job(
             f"{title}, genres, from DataFrames", "rerank_frames", make, "pyversity", goal=on_frames, compiles_as=method

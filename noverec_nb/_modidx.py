@@ -386,6 +386,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'noverec_nb/core/similarity.py')},
             'noverec_nb.data.assemble': { 'noverec_nb.data.assemble.ItemTable': ( '02_data/assemble.html#itemtable',
                                                                                   'noverec_nb/data/assemble.py'),
+                                          'noverec_nb.data.assemble._has_repeats': ( '02_data/assemble.html#_has_repeats',
+                                                                                     'noverec_nb/data/assemble.py'),
                                           'noverec_nb.data.assemble.assemble': ( '02_data/assemble.html#assemble',
                                                                                  'noverec_nb/data/assemble.py'),
                                           'noverec_nb.data.assemble.from_codes': ( '02_data/assemble.html#from_codes',

@@ -96,7 +96,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/01_core/06_dataset.ipynb #156d62c5
+# %% ../../nbs/01_core/06_dataset.ipynb #12677f87
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -375,7 +375,12 @@ class Dataset:
         Splits draw from it, so a model that used it with the split's seed would learn which items are held out.
         """
         events = self.interactions if events is None else events
-        return draw_lots(hash_ids(self.user_ids)[events.users], hash_ids(self.item_ids)[events.items], seed)
+        of_users, of_items = hash_ids(self.user_ids), hash_ids(self.item_ids)
+        lots = np.empty(len(events), np.uint64)
+        for start in range(0, max(len(events), 1), 65_536):  # In pieces that stay in the processor's cache
+            piece = slice(start, start + 65_536)
+            lots[piece] = draw_lots(of_users[events.users[piece]], of_items[events.items[piece]], seed)
+        return lots
 
     def ordered(
         self,

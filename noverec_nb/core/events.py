@@ -16,7 +16,7 @@ from .ids import TEXT
 from .kernels import Array, in_parallel
 from .messages import check_count
 
-# %% ../../nbs/01_core/04_events.ipynb #70599b35
+# %% ../../nbs/01_core/04_events.ipynb #a915a5c9
 @dataclass(frozen=True, eq=False)
 class Events:
     """Rows of a log, with users and items as integer codes."""
@@ -44,7 +44,9 @@ class Events:
 
     def pairs(self, n_items: int) -> Array:
         """One number for each event, which is equal just where both user and item are."""
-        return np.asarray(self.users.astype(np.int64) * n_items + self.items)
+        pairs = np.multiply(self.users, n_items, dtype=np.int64)
+        pairs += self.items
+        return np.asarray(pairs)
 
     def in_order(self, *tie_breaks: Array) -> Self:
         """The events by user, then by time, then by each of `tie_breaks`."""
@@ -53,8 +55,13 @@ class Events:
         # Sorting a few whole users at a time stays in the processor's cache, and is several times faster.
         starts = np.concatenate([[0], np.cumsum(np.bincount(self.users))])
         cuts = np.unique(starts[np.searchsorted(starts, np.arange(0, len(self), 16_384))])
-        parts = np.split(np.argsort(self.users, kind="stable"), cuts[1:])
-        return self.at(np.concatenate(in_parallel(lambda at: at[np.lexsort([key[at] for key in keys])], parts)))
+        order = np.argsort(self.users, kind="stable")
+
+        def sort(part: Array) -> None:
+            part[:] = part[np.lexsort([key[part] for key in keys])]
+
+        in_parallel(sort, np.split(order, cuts[1:]))
+        return self.at(order)
 
     def to_frame(self, user_ids: pd.Index, item_ids: pd.Index, kinds: tuple[str, ...] = ()) -> pd.DataFrame:
         """The events as `user_id, item_id[, rating][, timestamp][, event][, quantity][, label]`."""

@@ -20,16 +20,16 @@ import pyarrow.compute as pc
 
 from .kernels import Array, kernel
 
-# %% ../../nbs/01_core/03_ids.ipynb #222ca7ac
+# %% ../../nbs/01_core/03_ids.ipynb #026d1e59
 # Text in Arrow, with NaN where there is none: what pandas 3 calls "str".
 TEXT = pd.StringDtype("pyarrow_numpy") if pd.__version__.startswith("2.2.") else pd.StringDtype("pyarrow", np.nan)
 
 
 def _exact(ids: pd.Index) -> pd.Index:
     """Each id as text, without what only its type adds."""
-    text = ids.astype(TEXT)
     if ids.dtype.kind in "iu":
-        return text
+        return pd.Index(pd.array(pa.array(ids.array).cast(pa.large_string()), TEXT))
+    text = ids.astype(TEXT)
     if not pc.all(pc.string_is_ascii(pa.array(text.array)), min_count=0).as_py():
         text = text.str.normalize("NFC")
     text = text.str.strip()

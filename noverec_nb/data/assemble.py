@@ -82,7 +82,13 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     described = replace(data, titles=titles, features=features, feature_names=items.feature_names)
     return replace(described, attributes=attributes, listed=listed)
 
-# %% ../../nbs/02_data/04_assemble.ipynb #02f1fcdb
+# %% ../../nbs/02_data/04_assemble.ipynb #cb370fb3
+def _has_repeats(rows: Events, n_items: int) -> bool:
+    pairs = rows.pairs(n_items)
+    pairs.sort()
+    return bool((pairs[1:] == pairs[:-1]).any())
+
+
 def from_codes(
     log: pd.DataFrame,
     ids: tuple[pd.Index, pd.Index],  # The ids behind the user and item codes
@@ -105,7 +111,7 @@ def from_codes(
     if not len(rows):
         return empty
     positive = meaning.positive(rows)
-    if positive.all() and np.diff(np.sort(rows.pairs(empty.n_items))).all():
+    if positive.all() and not _has_repeats(rows, empty.n_items):
         return empty.with_rows(rows).ordered()
     data = replace(empty, all_rows=rows).ordered()
     if repeats := np.count_nonzero(positive) - len(data):
