@@ -27,7 +27,8 @@ def test_the_generator_gives_seeded_long_tailed_logs():
 @pytest.mark.skipif(os.environ.get("NOVEREC_PEERS") != "1", reason="installs the peers; set NOVEREC_PEERS=1 to run")
 def test_tiny_jobs_agree_with_their_peers(tmp_path):
     """One job for each function that has a peer. The file keeps the jobs that were not run."""
-    jobs = ["knn-fit", "knn-top", "ease", "mmr-embedding", "dpp-frames", "metrics", "trials", "svd", "apply-one"]
+    jobs = ["knn-fit", "knn-top", "ease", "mmr-embedding", "dpp-frames", "mmr-shuffled", "metrics", "trials", "svd"]
+    jobs += ["apply-one"]
     out = tmp_path / "results.json"
     out.write_text('{"run-20m": {"title": "kept"}}')
     command = [sys.executable, "-m", "benchmarks", "--tiny", "--out", out, *jobs, "rerank-10x"]
