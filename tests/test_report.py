@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import noverec_nb as nr
 from noverec_nb.present.cli import app
+from noverec_nb.present.figures import draw
 from noverec_nb.present.report import render
 
 NDCG, GOALS = "NDCG@10", ["NoveltyPop@10", "ILD@10", "Coverage@10"]
@@ -249,6 +250,15 @@ def test_in_print_no_page_is_left_nearly_empty(saved, outcome):
         first_page = " ".join(document[0].get_textpage().get_text_bounded().split())
     assert min(np.flatnonzero(rows)[-1] / len(rows) for rows in inked_rows[:-1]) > 0.55
     assert "Next:" in first_page and run.result.summary[:30] in first_page
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("narrow", [False, True])
+@pytest.mark.parametrize("name", ["ladder", "systems", "intervals"])
+def test_no_label_of_a_figure_is_cut_off(saved, name, narrow):
+    figure = draw(saved("ship").result, name, narrow)
+    drawn, (width, height) = figure.get_tightbbox(), figure.get_size_inches()
+    assert 0 <= drawn.x0 < drawn.x1 <= width and 0 <= drawn.y0 < drawn.y1 <= height
 
 
 def test_the_examples_mark_hits_by_id_among_all_the_targets():

@@ -28,7 +28,7 @@ from ..experiment.record import Record
 from ..metrics.words import words_for
 from .theme import COLOURS, MARKERS, THEME, plain_log_ticks
 
-# %% ../../nbs/09_present/02_figures.ipynb #aea2a6d5
+# %% ../../nbs/09_present/02_figures.ipynb #b24c0445
 RANK_AWARE, BEYOND = ("NDCG", "MRR", "Precision", "Recall"), ("NoveltyPop", "ILD", "Coverage")
 
 
@@ -47,8 +47,7 @@ class Canvas:
         self.run = run
         self.found = Findings(run)
         self.narrow = narrow
-        self.figure = _Picture(dpi=dpi)
-        self.figure.set_layout_engine("none")
+        self.figure = _Picture(dpi=dpi, layout="none")  # type: ignore[arg-type]
         FigureCanvasAgg(self.figure)  # It measures and draws the figure, without pyplot.
 
     def style(self, system: str) -> dict[str, Any]:
