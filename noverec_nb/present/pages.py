@@ -72,7 +72,7 @@ def _exported(source: str) -> str:
     folded = f"<details><summary>Source</summary>\n\n{fence}python\n{source}\n{fence}\n\n</details>"
     return f":::: exported\n{''.join(outlines)}{folded}\n::::"
 
-# %% ../../nbs/09_present/20_pages.ipynb #1f17eb9f
+# %% ../../nbs/09_present/20_pages.ipynb #e500247d
 @cache
 def _addresses() -> dict[str, str]:
     homes = [(node.name, module.chapter) for module in modules() for node in module.definitions]
@@ -105,5 +105,8 @@ def prepare_cell(cell: Any) -> None:
     for output in cell.get("outputs", []):
         data = output.get("data", {})
         data.pop("application/vnd.jupyter.widget-view+json", None)
-        if "text/html" in data:
+        if "noverec-note" in "".join(data.get("text/html", "")):  # The site has a style of its own for notes.
+            output.clear()
+            output.update(output_type="stream", name="stderr", text="".join(data["text/plain"]) + "\n")
+        elif "text/html" in data:
             data["text/markdown"] = "````{=html}\n" + "".join(data.pop("text/html")) + "\n````"
