@@ -28,7 +28,7 @@ from ..experiment.record import Record
 from ..metrics.words import words_for
 from .theme import COLOURS, MARKERS, THEME, plain_log_ticks
 
-# %% ../../nbs/09_present/02_figures.ipynb #b24c0445
+# %% ../../nbs/09_present/02_figures.ipynb #00f84d58
 RANK_AWARE, BEYOND = ("NDCG", "MRR", "Precision", "Recall"), ("NoveltyPop", "ILD", "Coverage")
 
 
@@ -43,7 +43,7 @@ class _Picture(Figure):
 class Canvas:
     """A figure in the making, and the run that it shows."""
 
-    def __init__(self, run: Record, narrow: bool, dpi: int) -> None:
+    def __init__(self, run: Record, narrow: bool, dpi: int = 90) -> None:
         self.run = run
         self.found = Findings(run)
         self.narrow = narrow
