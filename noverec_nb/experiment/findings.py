@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Outcome', 'Change', 'groups_by', 'loss_grows', 'users_for_online_test', 'Findings']
 
-# %% ../../nbs/07_experiment/28_findings.ipynb #98a09b86
+# %% ../../nbs/07_experiment/28_findings.ipynb #82f47357
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -87,7 +87,7 @@ def users_for_online_test(
         return np.nan
     return rounded_up(((ndtri(0.975) + ndtri(0.8)) * np.hypot(*spreads) / gap) ** 2)
 
-# %% ../../nbs/07_experiment/28_findings.ipynb #a4efccfc
+# %% ../../nbs/07_experiment/28_findings.ipynb #b9da0e96
 @dataclass(frozen=True, eq=False)
 class Findings:
     """The numbers that decide what a run advises."""
@@ -140,9 +140,10 @@ class Findings:
         return [name for name in names if name is not None]
 
     @cached_property
-    def _judged(self) -> pd.Series:
-        verdicts = pd.DataFrame(self.run.info["verdicts"]).set_index(["system", "reference"]).sort_index()
-        return verdicts.loc[self.run.roles.chosen, self.run.roles.reference]
+    def _judged(self) -> dict[str, Any]:
+        pair = self.run.roles.chosen, self.run.roles.reference
+        # NDCG at another cutoff has a verdict too, which comes later.
+        return dict(next(row for row in self.run.info["verdicts"] if (row["system"], row["reference"]) == pair))
 
     @property
     def verdict(self) -> str:
