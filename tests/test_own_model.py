@@ -374,3 +374,15 @@ def test_a_bad_config_gets_one_message(tmp_path, text, words):
 def test_the_version_is_printed():
     settings = (Path(__file__).parents[1] / "settings.ini").read_text()
     assert noverec("--version").stdout.replace("noverec", "version =").strip() in settings.splitlines()
+
+
+@pytest.mark.parametrize("missing", [None, float("nan"), pd.NA, pd.NaT])
+@pytest.mark.parametrize("names", [{}, {"u1": "None", "u2": "nan", "u3": "<NA>", "u4": "NaT"}], ids=["plain", "alike"])
+def test_a_missing_user_id_is_a_guest(shop, shop_run, missing, names):
+    log, items = shop
+    recommender = shop_run.recommender("itemknn").refit(log.replace({"user_id": names}), items)
+    stranger = recommender.recommend(["nobody"], explain=True)
+    lists = recommender.recommend(["u7", missing, missing], explain=True)
+    guest = lists[lists["user_id"].isna()]
+    assert len(lists) == 20 and lists["user_id"][0] == "u7"
+    assert guest["item_id"].tolist() == stranger["item_id"].tolist() and (guest["because"] == "").all()

@@ -152,7 +152,7 @@ def hash_ids(ids: pd.Index) -> Array:
     """A 64-bit hash of each id that is the same for every type, process and machine."""
     return np.asarray(pd.util.hash_array(_exact(ids).to_numpy(dtype=object), categorize=False))
 
-# %% ../../nbs/09_core/04_ids.ipynb #8b22115f
+# %% ../../nbs/09_core/04_ids.ipynb #5d7d6fdf
 def spelling(id_: Hashable) -> tuple[str, str]:
     """One id as text, without what only its type adds; and the same without leading zeros."""
     exact = re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", str(id_)).strip())
@@ -174,6 +174,8 @@ class Lookup:
         return dict(zip(keys.tolist(), range(len(keys)), strict=True)), set(_loose(keys[keys != _loose(keys)]))
 
     def _by_spelling(self, id_: Hashable) -> int:
+        if pd.isna(id_) is True:  # As text it could be taken for a real id, such as "nan".
+            return -1
         exact, loose = spelling(id_)
         if self.ids.dtype.kind == "i":
             return self._codes.get(int(loose), -1) if re.fullmatch("-?[0-9]+", loose) else -1

@@ -30,7 +30,7 @@ from .sources import MODEL
 from ..rerank.rules import InOrder, ItemRules, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
 
-# %% ../../nbs/11_pipeline/12_recommender.ipynb #b07ef3b2
+# %% ../../nbs/11_pipeline/12_recommender.ipynb #c2af9a63
 SAME_VISIT_SECONDS = 60
 UNKNOWN_ABSENCE_SECONDS = 86_400
 BATCH_SCORES = 1_000_000_000
@@ -178,9 +178,11 @@ class Recommender(Served):
         known_ids = data.user_ids
         if (codes < 0).any():
             unknown = pd.Index([user for user, code in zip(ids, codes, strict=True) if code < 0])
-            note(f"{data.name} lacks {counted(unknown.nunique(), 'user')} asked for, such as {unknown[0]!r}.")
-            codes[codes < 0] = data.n_users + pd.factorize(unknown)[0]
-            known_ids = known_ids.append(unknown.unique())
+            numbers, distinct = pd.factorize(unknown, use_na_sentinel=False)  # A missing id is a guest.
+            if len(named := distinct.dropna()):
+                note(f"{data.name} lacks {counted(len(named), 'user')} asked for, such as {named[0]!r}.")
+            codes[codes < 0] = data.n_users + numbers
+            known_ids = known_ids.astype(object if distinct.hasnans else known_ids.dtype).append(distinct)
         codes = np.array(list(dict.fromkeys(codes.tolist())), int)
         return _of_known(data, known_ids[codes], np.where(codes < data.n_users, codes, -1))
 
