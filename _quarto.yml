@@ -62,7 +62,15 @@ website:
             contents: 11_pipeline/*.ipynb
           - section: Experiments
             contents: 12_experiment/*.ipynb
-          - section: Reports and commands
-            contents: 13_present/*.ipynb
+          - section: Searches
+            contents: 13_search/*.ipynb
+          - section: Saving
+            contents: 14_store/*.ipynb
+          - section: Serving
+            contents: 15_serve/*.ipynb
+          - section: Reports
+            contents: 16_present/*.ipynb
+          - section: Functions and commands
+            contents: 17_api/*.ipynb
           - section: The book's own code
-            contents: 14_book/*.ipynb
+            contents: 18_book/*.ipynb

@@ -7,18 +7,20 @@ import pandas as pd
 from scipy import sparse
 
 import noverec_nb as nr
+from noverec_nb.core.requests import Requests
 from noverec_nb.data.folds import Fold
-from noverec_nb.experiment.validation import Validation
 from noverec_nb.metrics.names import get_metrics
 from noverec_nb.metrics.rating_error import rating_error
 from noverec_nb.pipeline.combiners import Blend
+from noverec_nb.pipeline.components import Components
 from noverec_nb.pipeline.pipeline import Pipeline
-from noverec_nb.pipeline.sources import Block, Candidates, Parts
+from noverec_nb.pipeline.sources import Block, Candidates
 from noverec_nb.rerank.names import get_reranker
 from noverec_nb.scorers.ease import EASE
 from noverec_nb.scorers.factorisation import BiasedMF, SVDpp
 from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import recommend
+from noverec_nb.search.validation import Validation
 
 from .worker import Arrays, Call, table
 
@@ -80,13 +82,15 @@ def trials(given: Arrays) -> Call:
     items = given["pool"]
     signals = ("a", "b", "c", "d")
     lists = nr.Lists(np.arange(len(items)), items, np.zeros(items.shape), train.user_ids, train.item_ids)
-    parts = Parts(rerankers={"mmr": get_reranker(METHODS["mmr"])})
+    parts = Components(rerankers={"mmr": get_reranker(METHODS["mmr"])})
     metrics = get_metrics(SEVEN, 10)
     values = dict(zip(signals, given["values"].swapaxes(0, 1), strict=True))
-    pool = Block(parts, train, lists.users).pool(lists, values)
-    validation = Validation([Fold(train, lists.users, test, train)], [pool], [parts], metrics)
+    pool = Block(parts, Requests.of(train), lists.users).pool(lists, values)
+    validation = Validation([Fold.of(Requests.of(train), lists.users, test)], [pool], [parts], metrics)
     pipelines = [
-        Pipeline(Candidates(), Blend(dict(zip(signals, weights, strict=True))), method="mmr", diversity=diversity)
+        Pipeline(Candidates(), Blend(dict(zip(signals, weights, strict=True)))).turned(
+            method="mmr", diversity=diversity
+        )
         for weights, diversity in zip(given["weights"], given["diversities"], strict=True)
     ]
     return lambda: validation.run("trials", pipelines, "Trying").table[[metric.label for metric in metrics]]

@@ -75,7 +75,7 @@ def compare_on(name: str) -> dict[str, Any]:
     pipeline = result.pipeline("accurate")
     for system, log in {"accurate": replay.log, "accurate, counters stopped": None}.items():
         start = time.process_time()
-        fitted = replace(pipeline, parts=pipeline.parts.follow(log).fit(test.train))
+        fitted = replace(pipeline, parts=pipeline.components.follow(log).fit(test.train))
         lists[system] = table_of(fitted(test.asked, test.users), test.asked)
         figures[system] = {"choosing_cpu_seconds": choosing, "cpu_seconds": time.process_time() - start}
     lists["SASRec"], figures["SASRec"] = run_sasrec(validation, test)

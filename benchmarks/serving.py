@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -61,8 +62,7 @@ def default_run(given: Arrays) -> Call:
 
 def run(given: Arrays) -> Call:
     """The whole command, from the CSV files to the run folder. Its output is the NDCG of `discovery`."""
-    from noverec_nb.present.cli import app
-
+    app = import_module("noverec_nb.present.cli" if IS_OLD else "noverec_nb.api.cli").app
     folder = Path(str(given["folder"]))
     out = folder / ("old" if IS_OLD else "new")
     arguments = ["run", folder / "log.csv", "--out", out]
@@ -77,16 +77,15 @@ def run(given: Arrays) -> Call:
 
 def _tuned(given: Arrays) -> Any:
     """A setting with MMR, the correction for popularity, and all four kinds of rule."""
-    from noverec_nb.pipeline.sources import Parts
+    from noverec_nb.pipeline.components import Components, Recipe
 
     items = table(given, "items")
     items = items.assign(brand=items["item_id"] % 50, is_new=items["item_id"] % 10 == 0)
     rules = nr.Rules(exclude=range(1, len(items), 50), at_most={"brand": 2}, at_least={"is_new": 1}, pin={2: 3})
     result = nr.tune(table(given, "recs"), table(given, "test"), table(given, "train"), items, rules=rules)
-    parts = Parts.named({}, {"mmr": "mmr"}, rules)
-    plain = result.pipeline("rung-0")
-    correction = replace(plain.correction, novelty=0.2, correction=0.3)
-    setting = replace(plain, correction=correction, method="mmr", diversity=0.3, parts=parts)
+    components = Components.of({}, {"mmr": "mmr"}, Recipe(rules=rules))
+    setting = replace(result.pipeline("rung-0"), components=components)
+    setting = setting.turned(novelty=0.2, correction=0.3, method="mmr", diversity=0.3)
     return nr.TunedReranker.of(setting, result.data)
 
 

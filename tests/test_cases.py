@@ -13,9 +13,9 @@ import pytest
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.core.messages import collect_notes
 from noverec_nb.data.splits import split_last, split_time
-from noverec_nb.present.cli import app
 from noverec_nb.scorers.recommend import Popularity, recommend
 
 LOG, LISTS = "user_id,item_id,rating,timestamp", "user_id,item_id,score,rank"

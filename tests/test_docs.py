@@ -15,8 +15,8 @@ from distributed import LocalCluster
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.data.splits import split_last
-from noverec_nb.present.cli import app
 from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import recommend
 

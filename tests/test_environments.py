@@ -41,7 +41,7 @@ def run_in(name, *arguments):
 
 @pytest.mark.parametrize("name", INSTALLS)
 def test_the_main_job_and_the_quick_tests(name, tmp_path):
-    run_in(name, "-c", "from noverec_nb.present.cli import main; main()", "run", "--out", tmp_path / "run")
+    run_in(name, "-c", "from noverec_nb.api.cli import main; main()", "run", "--out", tmp_path / "run")
     theirs, ours = nr.Result.load(tmp_path / "run"), nr.run()
     assert theirs.verdict == ours.verdict == "kept"
     accuracy = [each.metrics.query("system == 'accurate'")["NDCG@10"] for each in [theirs, ours]]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.core.requests import requests_of
 from noverec_nb.data.read import interpreted
-from noverec_nb.present.cli import app
 
 DAY, START = 86_400, 1_700_000_000
 

@@ -11,8 +11,8 @@ import pytest
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.data import ranked
-from noverec_nb.present.cli import app
 from noverec_nb.present.files import write_table
 
 FILES = {
@@ -39,7 +39,7 @@ def noverec(line):
 
 
 def test_help_imports_no_numerical_library():
-    code = "import sys, noverec_nb.present.cli; print(sys.modules.keys() & {'numpy', 'pandas', 'numba'})"
+    code = "import sys, noverec_nb.api.cli; print(sys.modules.keys() & {'numpy', 'pandas', 'numba'})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -13,7 +13,7 @@ from chapters import CHAPTERS, ROOT, cells_of, code_of, data_of
 
 TOOLS = Path(sys.executable).parent
 # A part's code imports only from those before it here.
-PARTS = "core data scorers metrics rerank pipeline experiment interactive present _book".split()
+PARTS = "core data scorers metrics rerank pipeline experiment search store serve interactive present api _book".split()
 
 
 def modules_under(root):

@@ -16,12 +16,12 @@ from threadpoolctl import threadpool_info
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api import result as result_module
+from noverec_nb.api.cli import app
 from noverec_nb.core.kernels import in_parallel
-from noverec_nb.experiment.record import RUN
-from noverec_nb.present import result as result_module
-from noverec_nb.present.cli import app
 from noverec_nb.present.figures import png
 from noverec_nb.present.files import write_table
+from noverec_nb.store.runs import RUN
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs POSIX permissions and signals")
 
@@ -59,7 +59,7 @@ def test_a_file_that_appears_in_an_empty_folder_during_a_save_is_kept(tmp_path):
 
 KILLED = """
 import os, pathlib, sys
-from noverec_nb.experiment.record import RUN
+from noverec_nb.store.runs import RUN
 
 rename, left = pathlib.Path.rename, [int(sys.argv[1])]
 

@@ -7,9 +7,9 @@ import random
 import pytest
 
 import noverec_nb as nr
-from noverec_nb.experiment.summary import advice
 from noverec_nb.present.figures import FIGURES, Canvas, figures_of
 from noverec_nb.present.report import render
+from noverec_nb.present.summary import advice
 
 CHOICES = {
     "protocol": [{}, {"split": "last"}, {"split": "time"}, {"split": "random"}, {"preset": "paper"}],

@@ -10,18 +10,19 @@ import pytest
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.core.messages import collect_notes
 from noverec_nb.data.splits import split_last
-from noverec_nb.pipeline import fitted
 from noverec_nb.pipeline.combiners import Blend
+from noverec_nb.pipeline.components import Components
 from noverec_nb.pipeline.pipeline import Pipeline
-from noverec_nb.pipeline.sources import Alone, Candidates, Parts
-from noverec_nb.present.cli import app
+from noverec_nb.pipeline.sources import Alone, Candidates
 from noverec_nb.rerank.names import RERANKERS, get_reranker
 from noverec_nb.scorers.ease import EASE
 from noverec_nb.scorers.names import SCORERS
 from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import recommend
+from noverec_nb.store import fitted
 
 RULES = nr.Rules(exclude=[5, 6, "gone"], at_most={"brand": 3}, at_least={"is_new": 1}, pin={3: 4})
 
@@ -219,14 +220,14 @@ def forbid_fitting(monkeypatch):
     def refuse(*arguments):
         raise AssertionError("fitted again")
 
-    monkeypatch.setattr("noverec_nb.pipeline.sources.fit_all", refuse)
+    monkeypatch.setattr("noverec_nb.pipeline.components.fit_all", refuse)
     monkeypatch.setattr("noverec_nb.core.interfaces.Reranker.fit", refuse)
 
 
 @pytest.mark.parametrize("name", SCORERS)
 def test_every_named_scorer_loads_without_a_fit(small, name, tmp_path, monkeypatch):
-    parts = Parts.named({name: name, "popularity": "popularity"}, {}, nr.Rules())
-    recommender = nr.Recommender.of(Pipeline(Alone(name, 20), Blend({name: 1}), parts=parts), small)
+    parts = Components.of({name: name, "popularity": "popularity"})
+    recommender = nr.Recommender.of(Pipeline(Alone(name, 20), Blend({name: 1}), components=parts), small)
     recommender.save(tmp_path / "model")
     forbid_fitting(monkeypatch)
     assert nr.Recommender.load(tmp_path / "model").recommend(k=5).equals(recommender.recommend(k=5))
@@ -234,8 +235,8 @@ def test_every_named_scorer_loads_without_a_fit(small, name, tmp_path, monkeypat
 
 @pytest.mark.parametrize("name", [name for name in RERANKERS if "all users" not in get_reranker(name).needs])
 def test_every_named_reranker_loads_without_a_fit_and_takes_new_ids(small, name, tmp_path, monkeypatch):
-    pipeline = Pipeline(Candidates(), Blend({"score": 1}), method=name, diversity=0.5)
-    reranker = nr.TunedReranker.of(replace(pipeline, parts=Parts.named({}, {name: name}, nr.Rules())), small)
+    pipeline = Pipeline(Candidates(), Blend({"score": 1})).turned(method=name, diversity=0.5)
+    reranker = nr.TunedReranker.of(replace(pipeline, components=Components.of({}, {name: name})), small)
     reranker.save(tmp_path / "model")
     ids = [*range(0, 400, 20), 1000, 1001]
     rows = pd.DataFrame({"user_id": ["u1", "new"]}).merge(pd.DataFrame({"item_id": ids, "score": ids}), how="cross")
@@ -282,7 +283,7 @@ def test_a_damaged_or_newer_model_is_refused(tuned, tmp_path):
 
 
 def test_only_the_packages_own_models_are_made_on_loading():
-    for name in ["subprocess.Popen", "noverec_nb.pipeline.fitted.TemporaryDirectory", "noverec_nb.core.ids.Lookup"]:
+    for name in ["subprocess.Popen", "noverec_nb.store.fitted.TemporaryDirectory", "noverec_nb.core.ids.Lookup"]:
         with pytest.raises(TypeError, match="not one of"):
             fitted._put_together({"class": name, "names": [], "values": []}, {}, {})
 
@@ -302,8 +303,8 @@ def test_the_command_fits_once_for_a_run(shop_run, tmp_path, monkeypatch):
 def test_similar_items_by_hand():
     log = pd.DataFrame({"user_id": [1, 1, 1, 2, 2], "item_id": list("abcab")})
     data = nr.read(log, pd.DataFrame({"item_id": list("abcde"), "genres": ["X", "Y", "X|Y", "X", "Z"]}))
-    parts = Parts.named({"popularity": "popularity"}, {}, nr.Rules())
-    recommender = nr.Recommender.of(Pipeline(Alone("popularity", 5), Blend({"popularity": 1}), parts=parts), data)
+    parts = Components.of({"popularity": "popularity"})
+    recommender = nr.Recommender.of(Pipeline(Alone("popularity", 5), Blend({"popularity": 1}), components=parts), data)
     alike = recommender.similar("a").set_index("item_id")["score"].to_dict()
     assert list(alike) == list("dcb")
     assert alike == pytest.approx({"d": 1 / 2, "c": (1 / np.sqrt(7 * 6) + np.sqrt(0.5)) / 2, "b": 2 / 7 / 2})

@@ -53,7 +53,7 @@ def test_compiled_kernels_are_reused_by_the_next_process():
 
 
 def test_help_loads_no_heavy_library():
-    code = "from noverec_nb.present.cli import main; main()"
+    code = "from noverec_nb.api.cli import main; main()"
     done = subprocess.run([sys.executable, "-X", "importtime", "-c", code, "--help"], capture_output=True, text=True)
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "recommend" in done.stdout and "typer" in loaded

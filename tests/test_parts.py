@@ -8,9 +8,9 @@ import pytest
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api.cli import app
 from noverec_nb.core.messages import collect_notes
-from noverec_nb.experiment import parts
-from noverec_nb.present.cli import app
+from noverec_nb.serve import parts
 
 
 @pytest.fixture(autouse=True)

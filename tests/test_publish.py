@@ -7,7 +7,7 @@ from scipy import stats
 from typer.testing import CliRunner
 
 import noverec_nb as nr
-from noverec_nb.present.cli import app
+from noverec_nb.api.cli import app
 
 TEST = pd.DataFrame({"user_id": range(60), "item_id": 1})
 

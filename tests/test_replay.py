@@ -9,7 +9,7 @@ import pytest
 from scipy import stats
 
 import noverec_nb as nr
-from noverec_nb.core.requests import requests_of, situations
+from noverec_nb.core.requests import requests_of
 from noverec_nb.data.replay import Replay
 from noverec_nb.metrics.names import METRICS, get_metrics
 from noverec_nb.pipeline.sources import Signals
@@ -224,7 +224,7 @@ def test_a_cut_leaves_a_third_of_the_earlier_rows_to_validation():
 def test_visits_need_a_known_unit(visits, times, expected):
     def counted(log):
         return Counter(
-            name for fold in Replay(nr.read(log)).folds("test") for name in situations(fold.asked, fold.users)
+            name for fold in Replay(nr.read(log)).folds("test") for name in fold.asked.situations(fold.users)
         )
 
     found = counted(visits[0].assign(timestamp=times(visits[0]["timestamp"])))
@@ -295,7 +295,7 @@ def test_a_request_is_measured_as_the_user_whose_history_it_has(shop, name):
     train, test = data.take(data.timestamps < 1500), data.take(data.timestamps >= 1500)
     users = np.array([7, 7, 7, 120, 3, 3])
     lists, asked = recommend(Trending().fit(train), train, users=users), requests_of(train, users)
-    of_requests, targets = recommend(Trending().fit(train), asked), requests_of(test, users)
+    of_requests, targets = recommend(Trending().fit(train), asked), requests_of(test, users).past
     (metric,) = get_metrics([name])
     if hasattr(metric, "earlier"):
         metric = replace(metric, earlier=[recommend(Popularity().fit(train), train)])

@@ -17,7 +17,7 @@ from outcomes import RUNS, made_log
 from typer.testing import CliRunner
 
 import noverec_nb as nr
-from noverec_nb.present.cli import app
+from noverec_nb.api.cli import app
 from noverec_nb.present.figures import draw
 from noverec_nb.present.report import render
 

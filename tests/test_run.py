@@ -15,11 +15,13 @@ from noverec_nb.data import folds
 from noverec_nb.data.splits import split_last
 from noverec_nb.experiment.options import Options
 from noverec_nb.experiment.statistics import verdict
-from noverec_nb.pipeline.recommender import Recommender
+from noverec_nb.pipeline.components import Components
 from noverec_nb.rerank.mmr import MMR
 from noverec_nb.rerank.names import RERANKERS
 from noverec_nb.scorers.neighbours import ItemKNN
 from noverec_nb.scorers.recommend import Popularity, recommend
+from noverec_nb.serve.recommender import Recommender
+from noverec_nb.store.runs import write_run
 
 PAPER = ["NDCG@10", "Precision@10", "Recall@10", "NoveltyPop@10", "ILD@10", "Coverage@10"]
 
@@ -92,7 +94,7 @@ def test_the_tables_follow_from_the_lists(shop, last_run):
 def test_the_saved_histories_are_in_the_order_that_the_run_used(shop, options, tmp_path):
     result = nr.run(*shop, **options)
     in_file_order = shop[0].groupby("user_id")["item_id"].agg(list)
-    result.write(tmp_path)
+    write_run(tmp_path, result)
     for data in [result.data, nr.Result.load(tmp_path).data]:
         assert data.to_frame().groupby("user_id")["item_id"].agg(list).to_dict() == in_file_order.to_dict()
 
@@ -221,9 +223,8 @@ def test_any_reranker_explains_a_new_history(shop_run, method):
             nr.run(shop_run.data, methods=method)
         return
     base = shop_run.pipeline()
-    pipeline = replace(
-        base, method=method, diversity=0.5, resort=False, parts=replace(base.parts, rerankers={method: reranker})
-    )
+    components = Components.of(base.components.scorers, {method: reranker}, base.components.recipe)
+    pipeline = replace(base, components=components).turned(method=method, diversity=0.5, resort=False)
     recommender = Recommender.of(pipeline, shop_run.data)
     why = recommender.recommend(history=[3, 5, 8], explain=True)
     assert why["item_id"].nunique() == 10 and not {3, 5, 8} & set(why["item_id"])

@@ -11,10 +11,11 @@ from openpyxl import load_workbook
 from typer.testing import CliRunner
 
 import noverec_nb as nr
+from noverec_nb.api import result as result_module
+from noverec_nb.api.cli import app
 from noverec_nb.core.ids import TEXT
-from noverec_nb.pipeline.served import FITTED
-from noverec_nb.present import result as result_module
-from noverec_nb.present.cli import app
+from noverec_nb.serve.served import FITTED
+from noverec_nb.store.runs import write_run
 
 ODD_IDS = ["<script>", "$x^$", "[red]", "=1+1", "007", "NA", 'a,"b"', "crème"]
 
@@ -52,7 +53,7 @@ def test_the_folder_has_the_promised_files_and_columns(made):
         "Coverage@10 Gini@10",
     }
     assert {name: " ".join(pd.read_csv(folder / f"{name}.csv")) for name in columns} == columns
-    assert json.loads((folder / "run.json").read_text())["format"] == 2
+    assert json.loads((folder / "run.json").read_text())["format"] == 3
     assert len(list(folder.glob("figures/*.png"))) == 13
     assert done.stdout.startswith(nr.Result.load(folder).summary) and "note:" in done.stderr
 
@@ -121,7 +122,7 @@ def test_a_damaged_or_newer_run_is_refused(made, tmp_path):
     folder = shutil.copytree(made[0], tmp_path / "run")
     (folder / "data.npz").write_bytes(b"PK\x03\x04cut short")
     assert "damaged" in noverec("recommend", folder).stderr
-    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 2', '"format": 3'))
+    (folder / "run.json").write_text((folder / "run.json").read_text().replace('"format": 3', '"format": 4'))
     assert "Upgrade" in noverec("recommend", folder).stderr
 
 
@@ -129,7 +130,7 @@ def test_a_damaged_or_newer_run_is_refused(made, tmp_path):
 def test_a_cut_or_swapped_file_is_noticed(made, shop_run, tmp_path, name):
     folder = shutil.copytree(made[0], tmp_path / "run")
     (other := tmp_path / "other").mkdir()
-    shop_run.write(other)
+    write_run(other, shop_run)
     lines = (folder / name).read_bytes().splitlines(keepends=True)
     (folder / name).write_bytes(b"".join(lines[:-3]) if name.endswith("csv") else (other / name).read_bytes())
     with pytest.raises(nr.InputError, match=f"damaged.*{name}"):

@@ -11,7 +11,7 @@ from sklearn.metrics.pairwise import cosine_similarity
 import noverec_nb as nr
 from noverec_nb.core.lists import top_k
 from noverec_nb.data.gather import gather
-from noverec_nb.pipeline import sources
+from noverec_nb.pipeline import components as sources
 from noverec_nb.pipeline.columns import Columns, LoggedColumns, columns_for
 from noverec_nb.scorers.content import Content
 from noverec_nb.scorers.ease import ridge_inverse
@@ -40,7 +40,7 @@ def test_a_table_of_mostly_unlogged_items_gives_the_run_of_scoring_them_all(opti
 
 
 def test_long_lists_are_searched_on_a_sample_and_tested_on_all(monkeypatch):
-    monkeypatch.setattr("noverec_nb.experiment.validation.searched_requests", lambda k: 100)
+    monkeypatch.setattr("noverec_nb.search.validation.searched_requests", lambda k: 100)
     log, items = made_log(100, by_taste=0.6, fashions=4)
     long, short = nr.run(log, items, k=101), nr.run(log, items, k=5)
     sizes = [result.heldout["split"].value_counts() for result in [long, short]]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/09_core/08_dataset.ipynb #7b7b39da
+# %% ../../nbs/09_core/08_dataset.ipynb #568a8e73
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -17,14 +17,14 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .events import Events, draw_lots, line_up
+from .events import Events, draw_lots
 from .ids import hash_ids
 from .kernels import Array, kernel
 from .meaning import Meaning, merge, number_pairs
 from .messages import InputError, check_choice, counted
 from .similarity import Space, feature_space
 
-# %% ../../nbs/09_core/08_dataset.ipynb #71c213dd
+# %% ../../nbs/09_core/08_dataset.ipynb #83e2c0e0
 @dataclass(frozen=True, eq=False)
 class Histories:
     """The interactions of a block of users. Those of the block's row `r` lie at `starts[r]:starts[r + 1]`."""
@@ -35,8 +35,8 @@ class Histories:
     ratings: Array | None
     n_items: int
     last_seen: Array | None = None  # The time of each row's latest interaction; 0 without one
-    asked_at: Array | None = None  # In a replay: the time at which each row asks for a list
-    debuts: Array | None = None  # In a replay: the time of each item's first row
+    asked_at: Array | None = None  # The time at which each row asks for a list, if that is known
+    debuts: Array | None = None  # The time of each item's first row, if it may not be listed before
     source: "tuple[Dataset, Array] | None" = None  # The data that they are from, and each row's code there
 
     @cached_property
@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #6b1a7967
+# %% ../../nbs/09_core/08_dataset.ipynb #6db09964
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -163,6 +163,11 @@ class Dataset:
     @property
     def population(self) -> "Dataset":
         """The data behind counts and distances: this one. `Requests` have another."""
+        return self
+
+    @property
+    def past(self) -> "Dataset":
+        """The data behind the histories: this one. `Requests` have another."""
         return self
 
     @property
@@ -271,11 +276,6 @@ class Dataset:
         return np.sort(np.asarray(self.every_row.timestamps))
 
     @cached_property
-    def by_item_and_time(self) -> tuple[Array, Array, Array]:
-        """`line_up` of the interactions. All the scorers that follow the log share it."""
-        return line_up(self.interactions, self.sorted_times, self.n_items)
-
-    @cached_property
     def catalogue(self) -> Array:
         """Per item: can it be recommended? The items table decides; without one, having an interaction does."""
         return np.asarray(self.popularity > 0) if self.listed is None else self.listed
@@ -288,7 +288,7 @@ class Dataset:
     @property
     def item_vectors(self) -> sparse.csr_array:
         """Items by features; without any features, items by the users who have them."""
-        return self.population.matrix.T.tocsr().astype(np.float64) if self.features is None else self.features
+        return self.matrix.T.tocsr().astype(np.float64) if self.features is None else self.features
 
     @cached_property
     def user_space(self) -> Space:
@@ -313,8 +313,30 @@ class Dataset:
     ) -> Space:
         """The `item_vectors`, ready for `similarities`."""
         check_choice("distance", distance, ["cosine", "jaccard"])
-        source = self.population if self.features is self.population.features else self
-        return source._item_space._replace(jaccard=True) if distance == "jaccard" else source._item_space
+        return self._item_space._replace(jaccard=True) if distance == "jaccard" else self._item_space
+
+    def described_by(self, features: sparse.csr_array, names: tuple[str, ...] = ()) -> Self:
+        """The same data, with other item features."""
+        return replace(self, features=features, feature_names=names)
+
+    def in_use(self) -> tuple[pd.Index, pd.Index]:
+        """The ids of the users and of the items that have a row."""
+        rows = self.every_row
+        return self.user_ids[np.flatnonzero(np.bincount(rows.users))], self.item_ids[
+            np.flatnonzero(np.bincount(rows.items))
+        ]
+
+    def recoded(self, ids: tuple[pd.Index, pd.Index], codes: tuple[Array, Array]) -> "Dataset":
+        """The rows alone, under other user and item `ids`, given the new code of each id that is `in_use`."""
+        rows = self.every_row
+        users, items = (
+            new[np.cumsum(np.bincount(old) > 0) - 1][old]
+            for old, new in zip([rows.users, rows.items], codes, strict=True)
+        )
+        rows = replace(rows, users=users, items=items)
+        rows = rows.at(np.argsort(users, kind="stable")) if (users[1:] < users[:-1]).any() else rows
+        empty = Dataset(*ids, **vars(rows.at(slice(0))), name=self.name, meaning=self.meaning)
+        return empty.with_rows(rows) if self.all_rows is None else empty.of_rows(rows)
 
     def histories(self, users: Array | None = None) -> Histories:
         """The histories of the users with these codes; by default of all."""
@@ -398,8 +420,7 @@ class Dataset:
         if self.all_rows is None:
             return self.with_rows(rows.in_order(tie_break))
         # A user's rows of one item at one time are ordered by their values, so that the file's order has no say.
-        values = [each for each in [rows.ratings, rows.kinds, rows.quantities, rows.labels] if each is not None]
-        return self.of_rows(rows.in_order(tie_break, *values))
+        return self.of_rows(rows.in_order(tie_break, *rows.values))
 
     def to_frame(self) -> pd.DataFrame:
         """The interactions as `user_id, item_id[, rating][, timestamp][, event][, quantity]`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'Period', 'gather_periods', 'gather']
 
-# %% ../../nbs/10_data/15_gather.ipynb #d3699ebc
+# %% ../../nbs/10_data/15_gather.ipynb #4b303493
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -23,15 +23,15 @@ from ..core.lists import Lists
 from ..core.meaning import Meaning, check_meaning, note_kinds
 from ..core.messages import InputError, collect_notes, counted, note
 from ..core.requests import Requests, requests_of
-from .assemble import ItemTable, from_codes, with_items
+from .assemble import ItemTable, assemble, with_items
 from .columns import ColumnSpec
 from .features import FeatureSpec, column_names, with_features, with_log_columns
-from .files import Source, Table, is_file, short_name
+from .files import Input, Table, is_file, short_name
 from .items import read_items
 from .ranked import Packed, read_ranked, to_lists
 from .tables import Log, open_tables, read_log
 
-# %% ../../nbs/10_data/15_gather.ipynb #65f46632
+# %% ../../nbs/10_data/15_gather.ipynb #a90a6457
 _SUPPLIES = {
     "test": "held-out interactions. Pass `test` (--test)",
     "train": "training interactions. Pass `train` (--train)",
@@ -46,7 +46,7 @@ class Gathered:
     """The inputs of one job, on one set of codes."""
 
     lists: dict[str, Lists]
-    train: Dataset  # Carries the features, titles and catalogue, even without rows. `Requests` if the lists have times.
+    train: Requests  # One for each user, or for each user and time. It carries the items, even without rows.
     test: Dataset  # Has no rows if none were given
 
     @property
@@ -79,7 +79,7 @@ class Gathered:
         if "train" in needs:
             for name, lists in self.lists.items():
                 if cold := np.count_nonzero(self.train.activity[lists.users] == 0):
-                    note(f"{name}: {counted(cold, 'user')} without a history in {self.train.name}.")
+                    note(f"{name}: {counted(cold, 'user')} without a history in {self.train.population.name}.")
 
 
 def _listed(lists: Lists) -> Array:
@@ -88,18 +88,18 @@ def _listed(lists: Lists) -> Array:
     mark(lists.items.ravel(), present)
     return present[:-1]
 
-# %% ../../nbs/10_data/15_gather.ipynb #9f7712ea
+# %% ../../nbs/10_data/15_gather.ipynb #a1472b63
 def _listed_of(lists: Lists, data: Dataset) -> int:
     """How many of the listed items are interactions of their users in `data`."""
     return int(np.count_nonzero(data.holds(np.repeat(lists.users, lists.lengths), lists.items[lists.items >= 0])))
 
 
-def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
+def _check(name: str, lists: Lists, train: Requests, test: Dataset) -> None:
     def mismatch(ids: pd.Index, ours: Array, theirs: Array) -> str:
         examples = f"it has ids like {str(ids[ours.argmax()])!r}, not like {str(ids[theirs.argmax()])!r}"
         return f"{examples}. Use the same ids in both, and check that the columns are not swapped."
 
-    users = np.bincount(lists.users, minlength=train.n_users) > 0
+    users = np.bincount(lists.users, minlength=len(train)) > 0
     listed = _listed(lists)
     if len(test) and not test.activity[users].any():
         raise InputError(f"{name} shares no user with {test.name}: {mismatch(test.user_ids, users, test.activity)}")
@@ -112,10 +112,11 @@ def _check(name: str, lists: Lists, train: Dataset, test: Dataset) -> None:
             note(f"{name}: {counted(outside, 'listed item')} outside the catalogue, not counted in coverage.")
     elif len(test) and not test.popularity[listed].any():
         note(f"{name}: no listed item occurs anywhere in {test.name}. Check that both use the same item ids.")
-    if len(train.seen) and (seen := _listed_of(lists, train.seen)):
-        note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {train.name}.")
+    past = train.past
+    if len(past.seen) and (seen := _listed_of(lists, past.seen)):
+        note(f"{name}: the lists hold {counted(seen, 'seen item')}, which their users already have in {past.name}.")
 
-# %% ../../nbs/10_data/15_gather.ipynb #d0d1f44a
+# %% ../../nbs/10_data/15_gather.ipynb #fee3426f
 def _wanted(held: Dataset) -> Dataset:
     """The positive rows of the target's kind."""
     wanted = held.meaning.wanted(held.every_row)
@@ -144,11 +145,15 @@ def _first_times(held: Dataset, known: Dataset, earlier: Sequence[Dataset], syst
     return held.take(~again)
 
 
-def _note_kinds(meaning: Meaning, tables: Sequence[pd.DataFrame]) -> None:
-    if kinds := [rows["event"].astype(TEXT) for rows in tables if "event" in rows]:
-        note_kinds(meaning, pd.concat(kinds).value_counts().to_dict())
+def _note_kinds(logs: Sequence[Dataset]) -> None:
+    rows: Counter[str] = Counter()
+    for log in logs:
+        if (kinds := log.every_row.kinds) is not None:
+            rows.update(dict(zip(log.meaning.kinds, np.bincount(kinds).tolist(), strict=False)))
+    if rows:
+        note_kinds(logs[0].meaning, +rows)
 
-# %% ../../nbs/10_data/15_gather.ipynb #12f6be3b
+# %% ../../nbs/10_data/15_gather.ipynb #06070e6d
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -188,7 +193,7 @@ def _as_requests(train: Dataset, frames: Sequence[pd.DataFrame], users: Sequence
     return asked, np.split(grouped.ngroup().to_numpy(np.int32), np.cumsum([len(frame) for frame in frames])[:-1])
 
 
-def name_sources(sources: Source, default: str) -> dict[str, Source]:
+def name_sources(sources: Input, default: str) -> dict[str, Input]:
     """One source, a list of them or a mapping, as a mapping. A file is named by its stem, if no other has it."""
     if isinstance(sources, Mapping):
         return {str(name): source for name, source in sources.items()}
@@ -208,13 +213,13 @@ def name_sources(sources: Source, default: str) -> dict[str, Source]:
 class Period(NamedTuple):
     """Lists, and the held-out rows that they are judged by."""
 
-    lists: Mapping[str, Source]  # By name
-    held_out: Source
+    lists: Mapping[str, Input]  # By name
+    held_out: Input
     name: str = "test"  # What messages call the held-out rows, unless they are a file
 
 
 def _ranked(
-    lists: Mapping[str, Source], tables: dict[str, Source], chosen: Mapping[str, str], dates: str | None
+    lists: Mapping[str, Input], tables: dict[str, Input], chosen: Mapping[str, str], dates: str | None
 ) -> dict[str, pd.DataFrame | Packed]:
     """Each system's rows. The opened `tables` are taken out as they are read, to free their memory."""
     ranked: dict[str, pd.DataFrame | Packed] = {}
@@ -234,23 +239,28 @@ def _ranked(
 
 
 def _log(
-    source: Source, role: str, chosen: Mapping[str, str], dates: str | None, features: FeatureSpec
-) -> tuple[Log, str]:
+    source: Input, role: str, chosen: Mapping[str, str], dates: str | None, features: FeatureSpec
+) -> tuple[Log | Dataset, str]:
     """The rows of an opened source, and its name."""
     if source is None:
         return Log(pd.DataFrame({"user_id": [], "item_id": []}, dtype="int64"), Meaning(), pd.DataFrame()), role
     if isinstance(source, Dataset):
-        return Log(source.events, source.meaning, pd.DataFrame()), role
+        return source, role
     return read_log(source, chosen, dates, features=column_names(features)), source.name
 
 
-def _with_choices(logs: Sequence[tuple[Log, str]], choices: Mapping[str, Any]) -> list[tuple[Log, str]]:
+def _with_choices(logs: Sequence[tuple[Log | Dataset, str]], choices: Mapping[str, Any]) -> list[Dataset]:
     """The logs under one meaning: `choices`, and otherwise those that the first log came with."""
-    meaning = logs[0][0].meaning.choosing(**choices)
-    tables = [log.rows for log, _ in logs]
-    kinds = [rows["event"].astype(TEXT).unique().tolist() for rows in tables if "event" in rows]
-    check_meaning(Meaning().choosing(**choices), kinds, any("rating" in rows for rows in tables), "the data")
-    return [(log._replace(meaning=log.meaning.choosing(**meaning.choices)), name) for log, name in logs]
+    shared = logs[0][0].meaning.choosing(**choices).choices
+    made = [
+        replace(log.meaning_it(log.meaning.choosing(**shared)), name=name)
+        if isinstance(log, Dataset)
+        else assemble(log.rows, None, name, log.meaning.choosing(**shared))
+        for log, name in logs
+    ]
+    has_ratings = any(log.ratings is not None for log in made)
+    check_meaning(Meaning().choosing(**choices), [log.meaning.kinds for log in made], has_ratings, "the data")
+    return made
 
 
 def _side_by_side(*readers: Callable[[], Any]) -> list[Any]:
@@ -272,52 +282,54 @@ def _askers(rows: pd.DataFrame | Packed) -> pd.DataFrame:
 
 def _period(
     ranked: Mapping[str, pd.DataFrame | Packed],
-    held_out: tuple[Log, str],
-    codes: Sequence[tuple[Array, Array]],  # The user and item codes of each of `ranked`, and then of `held_out`
+    held_out: Dataset,
+    codes: Sequence[tuple[Array, Array]],  # The user and item codes of each of `ranked`
     known: Dataset,
     earlier: Sequence[Dataset],  # The targets of the periods before, by user
     depth: int | None,
 ) -> tuple[Gathered, Dataset]:
     """One period's inputs, and its targets by user."""
-    log, name = held_out
-    users, items = zip(*codes, strict=True)
-    frames = [*map(_askers, ranked.values()), log.rows]
-    by_user = held = _wanted(from_codes(log.rows, (known.user_ids, known.item_ids), codes[-1], name, log.meaning))
+    rows = held_out.every_row
+    users = [*(own for own, _ in codes), rows.users]
+    times = {} if rows.timestamps is None else {"timestamp": rows.timestamps}
+    frames = [*map(_askers, ranked.values()), pd.DataFrame({"user_id": rows.users, **times}, copy=False)]
+    by_user = held = _wanted(held_out)
+    asked = Requests.of(known)
     if len(by_user) and any(by_user.events.equals(each.events) for each in earlier):
         remedy = "Pass a later period, or leave out `test` and `test_candidates`"
         raise InputError(f"The test has the same rows as the validation, so it would prove nothing. {remedy}.")
     if _are_requests(frames, users):
-        known, users = _as_requests(known, frames, users)
-        with collect_notes(quiet=True):
-            held = _wanted(
-                from_codes(log.rows, (known.user_ids, known.item_ids), (users[-1], items[-1]), name, log.meaning)
-            )
-        earlier = [requests_of(each, known.askers, known.asked_at) for each in [*earlier, by_user] if len(each)]
-
-    ids = known.user_ids, known.item_ids
+        asked, users = _as_requests(known, frames, users)
+        rows = replace(rows, users=users[-1]).at(held_out.meaning.wanted(rows))
+        held = replace(held_out, user_ids=asked.user_ids).of_rows(rows)
+        earlier = [requests_of(each, asked.askers, asked.asked_at).past for each in [*earlier, by_user] if len(each)]
+    ids = asked.user_ids, asked.item_ids
     made = {
-        system: rows.to_lists(ids, pair) if isinstance(rows, Packed) else to_lists(rows, ids, pair, system, depth)
-        for (system, rows), pair in zip(ranked.items(), zip(users, items, strict=True), strict=False)
+        system: own.to_lists(ids, (asker, items))
+        if isinstance(own, Packed)
+        else to_lists(own, ids, (asker, items), system, depth)
+        for (system, own), asker, (_, items) in zip(ranked.items(), users, codes, strict=False)
     }
     for system, lists in made.items():
-        _check(system, lists, known, held)
+        _check(system, lists, asked, held)
     if not known.meaning.repeats:
-        held = _first_times(held, known, earlier, list(made.values()))
-    if len(log.rows) and not len(held):
+        held = _first_times(held, asked.past, earlier, list(made.values()))
+    if len(held_out.every_row) and not len(held):
         remedy = "Check `target` and `min_rating`, or pass `repeats` (--repeats) if choosing an item again counts"
-        raise InputError(f"No row of {name} is a target. {remedy}.")
-    return Gathered(made, known, held), by_user
+        raise InputError(f"No row of {held_out.name} is a target. {remedy}.")
+    return Gathered(made, asked, held), by_user
 
 
 class _Read(NamedTuple):
     """Every table of a job, read but not yet on one set of codes."""
 
     lists: list[dict[str, pd.DataFrame | Packed]]  # For each period, by system
-    logs: list[tuple[Log, str]]  # With its name: the training log, and then each period's held-out rows
+    logs: list[Dataset]  # The training log, and then each period's held-out rows
+    described: pd.DataFrame  # As in `Log`
     items: ItemTable | None
 
 
-def _own_items(periods: Sequence[Period], train: Source) -> Source:
+def _own_items(periods: Sequence[Period], train: Input) -> Input:
     """The `Dataset` among the logs whose items stand in for an items table, if any."""
     logs = [train, *(period.held_out for period in periods)]
     described = [data for data in logs if isinstance(data, Dataset) and data.listed is not None]
@@ -326,63 +338,61 @@ def _own_items(periods: Sequence[Period], train: Source) -> Source:
 
 def _read_all(
     periods: Sequence[Period],
-    train: Source,
-    items: Source,
+    train: Input,
+    items: Input,
     columns: ColumnSpec,
     dates: str | None,
     features: FeatureSpec,
+    choices: Mapping[str, Any],
 ) -> _Read:
     lists = {name: one for period in periods for name, one in period.lists.items()}
     logs = {"train": train} | {period.name: period.held_out for period in periods}
-    sources = {
-        f"the table {name!r}": one.to_frame() if isinstance(one, Lists) else one
-        for name, one in lists.items()
-        if not isinstance(one, Packed)
-    }
+    sources = {f"the table {name!r}": one for name, one in lists.items() if not isinstance(one, Packed)}
     packed_columns = [name for one in lists.values() if isinstance(one, Packed) for name in one.columns]
     tables, chosen = open_tables(sources | logs | {"items": items}, columns, packed_columns)
-    read = _side_by_side(
+    ranked, read_logs, table = _side_by_side(
         lambda: [_ranked(period.lists, tables, chosen, dates) for period in periods],
         lambda: [_log(tables.pop(role), role, chosen, dates, features if role == "train" else None) for role in logs],
         lambda: read_items(tables.pop("items"), chosen, features=column_names(features)),
     )
-    return _Read(*read)
+    described = getattr(read_logs[0][0], "described", pd.DataFrame())
+    return _Read(ranked, _with_choices(read_logs, choices), described, table)
 
 
 class _Codes(NamedTuple):
     """One set of codes for all tables. A table's codes are those of its users and those of its items."""
 
-    ids: tuple[pd.Index, pd.Index]  # Of the users and of the items
     lists: list[list[tuple[Array, Array]]]  # As in `_Read`
-    logs: list[tuple[Array, Array]]
+    logs: list[Dataset]  # Under these codes
     listed: Array  # The code of each row of the items table
 
 
 def _encode_all(read: _Read) -> _Codes:
     # The lists come first, so that an id is spelled as they spell it.
-    frames = [*(rows for systems in read.lists for rows in systems.values()), *(log.rows for log, _ in read.logs)]
-    user_ids, users = encode(*(_askers(rows)["user_id"] for rows in frames))
-    item_columns = [rows.item_ids if isinstance(rows, Packed) else rows["item_id"] for rows in frames]
-    item_ids, (*items, listed) = encode(*item_columns, pd.Series([]) if read.items is None else read.items.ids)
+    ranked = [rows for systems in read.lists for rows in systems.values()]
+    in_use = [log.in_use() for log in read.logs]
+    user_ids, users = encode(*(_askers(rows)["user_id"] for rows in ranked), *(ids for ids, _ in in_use))
+    of_lists = [rows.item_ids if isinstance(rows, Packed) else rows["item_id"] for rows in ranked]
+    of_table = pd.Series([]) if read.items is None else read.items.ids
+    item_ids, (*items, listed) = encode(*of_lists, *(ids for _, ids in in_use), of_table)
     codes = iter(zip(users, items, strict=True))
-    of_lists = [[next(codes) for _ in systems] for systems in read.lists]
-    return _Codes((user_ids, item_ids), of_lists, list(codes), listed)
+    lists = [[next(codes) for _ in systems] for systems in read.lists]
+    return _Codes(lists, [log.recoded((user_ids, item_ids), next(codes)) for log in read.logs], listed)
 
 
-def _known(read: _Read, codes: _Codes, items: Source, features: FeatureSpec) -> Dataset:
+def _known(read: _Read, codes: _Codes, items: Input, features: FeatureSpec) -> Dataset:
     """The training log, with all that is known of the items."""
-    log, name = read.logs[0]
-    known = from_codes(log.rows, codes.ids, codes.logs[0], name, log.meaning)
+    known = codes.logs[0]
     if read.items is not None:
         known = with_items(known, read.items, codes.listed)
         known = replace(known, feature_columns=getattr(items, "feature_columns", ()))
-    return with_features(with_log_columns(known, log.described), features)
+    return with_features(with_log_columns(known, read.described), features)
 
 
 def gather_periods(
     periods: Sequence[Period],
-    train: Source,
-    items: Source,
+    train: Input,
+    items: Input,
     columns: ColumnSpec,
     dates: str | None,
     depth: int | None = None,
@@ -391,28 +401,32 @@ def gather_periods(
 ) -> list[Gathered]:
     """`gather` for each period, with one set of item codes and one training log for them all."""
     items = _own_items(periods, train) if items is None else items
-    read = _read_all(periods, train, items, columns, dates, features)
-    read = read._replace(logs=_with_choices(read.logs, choices))
+    periods = [
+        period._replace(
+            lists={name: Packed.of(one, depth) if isinstance(one, Lists) else one for name, one in period.lists.items()}
+        )
+        for period in periods
+    ]
+    read = _read_all(periods, train, items, columns, dates, features, choices)
     codes = _encode_all(read)
     known = _known(read, codes, items, features)
-    _note_kinds(known.meaning, [log.rows for log, _ in read.logs])
+    _note_kinds(read.logs)
 
     gathered = []
     earlier: list[Dataset] = []
     for at, systems in enumerate(read.lists):
-        own_codes = [*codes.lists[at], codes.logs[at + 1]]
-        inputs, targets = _period(systems, read.logs[at + 1], own_codes, known, earlier, depth)
+        inputs, targets = _period(systems, codes.logs[at + 1], codes.lists[at], known, earlier, depth)
         gathered.append(inputs)
         earlier.append(targets)
     return gathered
 
 
 def gather(
-    lists: Mapping[str, Source],  # By name: tables of `user_id, item_id, score, rank`, or `Lists`
+    lists: Mapping[str, Input],  # By name: tables of `user_id, item_id, score, rank`, or `Lists`
     *,
-    train: Source = None,  # A table of interactions, or a `Dataset`
-    test: Source = None,  # Likewise
-    items: Source = None,  # An items table; by default that of `train` or `test`, if it is a `Dataset`
+    train: Input = None,  # A table of interactions, or a `Dataset`
+    test: Input = None,  # Likewise
+    items: Input = None,  # An items table; by default that of `train` or `test`, if it is a `Dataset`
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
     depth: int | None = None,  # Keep only this many items of each list

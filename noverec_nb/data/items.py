@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['numbered', 'numeric_features', 'read_items']
 
-# %% ../../nbs/10_data/07_items.ipynb #fd418123
+# %% ../../nbs/10_data/07_items.ipynb #1e9617ca
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -22,11 +22,11 @@ from ..core.kernels import Array
 from ..core.messages import InputError, counted, note
 from .assemble import ItemTable, item_table
 from .columns import USUAL, plain
-from .files import Source, Table
+from .files import Input, Table
 from .tables import NUMBER, find_columns, mostly, note_columns
 from .values import NULLS, as_lists, read_ids, read_numbers
 
-# %% ../../nbs/10_data/07_items.ipynb #f735dc54
+# %% ../../nbs/10_data/07_items.ipynb #f1a184bc
 _TAGS = {"tag", "tagvalue", "tagname", "tagid"}
 
 
@@ -241,7 +241,7 @@ def _from_table(table: Table, chosen: Mapping[str, str], quiet: bool, find_featu
 
 
 def read_items(
-    source: Source,
+    source: Input,
     chosen: Mapping[str, str],
     quiet: bool = False,  # Leave out the note on the columns
     features: Collection[str] = (),  # The columns that will be made the features, in place of those found here

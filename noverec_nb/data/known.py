@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/10_data/11_known.ipynb #ce2dfb3b
+# %% ../../nbs/10_data/11_known.ipynb #d287b578
 import os
 import re
 import zipfile
@@ -24,7 +24,7 @@ from ..core.messages import InputError, check_choice, progress
 from .assemble import ItemTable, item_table
 from .columns import ColumnSpec
 from .features import FeatureSpec
-from .files import Shards, Source, are_parts, is_file, members, open_table, parts_in, short_name
+from .files import Input, Shards, are_parts, is_file, members, open_table, parts_in, short_name
 from .items import read_items
 from .read import origin_of, read, read_tables
 from .values import read_ids
@@ -89,7 +89,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/10_data/11_known.ipynb #7d499492
+# %% ../../nbs/10_data/11_known.ipynb #b2ceec75
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -114,7 +114,7 @@ def _artists(files: Files) -> ItemTable:
     return item_table(rows.assign(item_id=read_ids(rows["item_id"], tables[0]).array))
 
 
-def _named(files: Files, folder: str, *patterns: str) -> Source:
+def _named(files: Files, folder: str, *patterns: str) -> Input:
     """The file, or the shards, whose names match the first pattern that any matches."""
     for pattern in patterns:
         found = {file.name: file for name, file in files.items() if re.fullmatch(pattern, name)}
@@ -135,12 +135,12 @@ def _read_folder(
     name: str,
     path: Path,
     files: Files,
-    items: Source,
+    items: Input,
     columns: ColumnSpec,
     dates: str | None,
     features: FeatureSpec,
 ) -> Dataset:
-    def named(*stems: str) -> Source:
+    def named(*stems: str) -> Input:
         return _named(files, name, *_with_any_ending(*stems))
 
     log = files.get("u.data") or named("user_artists", "ratings", "interactions") or _named(files, name, r".*\.inter")
@@ -160,8 +160,8 @@ def _read_folder(
 
 @long_call("Reading")
 def load(
-    name_or_path: Source = "movielens-small",  # A known name, a folder or zip, or anything that `read` takes
-    items: Source = None,  # Replaces the data set's own items table
+    name_or_path: Input = "movielens-small",  # A known name, a folder or zip, or anything that `read` takes
+    items: Input = None,  # Replaces the data set's own items table
     **options: Any,  # As for `read`: events, target, features, columns and dates
 ) -> Dataset:
     """A data set, with its titles and features."""

@@ -107,7 +107,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = Non
     note_columns(table, read_as)
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/10_data/14_ranked.ipynb #7a9e47fe
+# %% ../../nbs/10_data/14_ranked.ipynb #645dbcc0
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
@@ -289,6 +289,18 @@ class Packed:
     scores: Array
     item_ids: pd.Index
     columns: tuple[str, ...]  # Of the table that they were read from
+
+    @classmethod
+    def of(cls, lists: Lists, depth: int | None = None) -> "Packed":
+        """Lists that were made on other data, cut at `depth`."""
+        lists = lists.at(lists.lengths > 0).top(depth or int(lists.lengths.max(initial=1)))
+        user_ids = lists.user_ids[lists.users]
+        if user_ids.has_duplicates or not len(user_ids):
+            cause = "Some users have several of these lists" if len(user_ids) else "The lists are all empty"
+            raise InputError(f"{cause}. Pass a table with one list for each user, or for each user and timestamp.")
+        listed = np.bincount(lists.items.ravel() + 1, minlength=len(lists.item_ids) + 1)[1:] > 0
+        items = lists.lookup(listed.cumsum() - 1, -1).astype(np.int32)
+        return cls(pd.DataFrame({"user_id": user_ids}), items, lists.scores, lists.item_ids[listed], ())
 
     def to_lists(self, ids: tuple[pd.Index, pd.Index], codes: tuple[Array, Array]) -> Lists:
         """As `to_lists`, given the code of each list's user and of each of `item_ids`."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'origin_of', 'interpreted', 'read_tables', 'read']
 
-# %% ../../nbs/10_data/10_read.ipynb #7bce65d7
+# %% ../../nbs/10_data/10_read.ipynb #de08341a
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -17,18 +17,18 @@ from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.meaning import check_meaning
 from ..core.messages import InputError, collect_notes
-from .assemble import assemble
+from .assemble import assemble, with_table
 from .columns import ColumnSpec
 from .features import FeatureSpec, column_names, with_features, with_log_columns
-from .files import Source, is_file, short_name
+from .files import Input, is_file, short_name
 from .items import read_items
-from .tables import Log, open_tables, read_log
+from .tables import open_tables, read_log
 
-# %% ../../nbs/10_data/10_read.ipynb #5f3d47b5
+# %% ../../nbs/10_data/10_read.ipynb #b64db36a
 IN_MEMORY = "<a table in memory>"
 
 
-def origin_of(source: Source) -> str | None:
+def origin_of(source: Input) -> str | None:
     """How a config file names a source: by its full path, or else as lacking."""
     return None if source is None else str(Path(str(source)).expanduser().resolve()) if is_file(source) else IN_MEMORY
 
@@ -46,8 +46,8 @@ def interpreted(data: Dataset, features: FeatureSpec = None, **choices: Any) -> 
 
 
 def read_tables(
-    log: Source,
-    items: Source,
+    log: Input,
+    items: Input,
     name: str,
     columns: ColumnSpec,
     dates: str | None,
@@ -57,19 +57,23 @@ def read_tables(
     """A log and its items as one `Dataset`, which keeps the notes. The `features` are among its `attributes`."""
     with collect_notes() as notes:
         tables, chosen = open_tables({"data": log, "items": items}, columns)
-        if isinstance(log, Dataset):
-            rows = Log(log.events.iloc[log.every_row.rows.argsort()], log.meaning, pd.DataFrame())
-        else:
-            rows = read_log(tables.pop("data"), chosen, dates, quiet, column_names(features))
+        rows = (
+            log
+            if isinstance(log, Dataset)
+            else read_log(tables.pop("data"), chosen, dates, quiet, column_names(features))
+        )
         catalogue = read_items(tables.pop("items"), chosen, quiet, column_names(features))
-        data = with_log_columns(assemble(rows.rows, catalogue, name, rows.meaning), rows.described)
+        if isinstance(rows, Dataset):
+            data = rows if catalogue is None else with_table(rows, catalogue)
+        else:
+            data = with_log_columns(assemble(rows.rows, catalogue, name, rows.meaning), rows.described)
     return replace(data, notes=tuple(notes))
 
 
 @long_call("Reading")
 def read(
-    source: Source,  # `user_id, item_id[, rating][, timestamp][, event][, quantity]`, under any usual names
-    items: Source = None,  # Titles and features: `item_id[, title], genres`, tags in long form, or an embedding
+    source: Input,  # `user_id, item_id[, rating][, timestamp][, event][, quantity]`, under any usual names
+    items: Input = None,  # Titles and features: `item_id[, title], genres`, tags in long form, or an embedding
     *,
     events: str | Mapping[str, float] | None = None,  # The weight of each kind of event, as in {"view": 1, "buy": 5}
     target: str | Sequence[str] | None = None,  # The kind that accuracy is about

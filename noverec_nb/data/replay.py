@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WINDOWS', 'PER_USER', 'PER_WINDOW', 'window_starts', 'Replay']
 
-# %% ../../nbs/10_data/17_replay.ipynb #c1577477
+# %% ../../nbs/10_data/17_replay.ipynb #472e8c1c
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +14,13 @@ import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset, runs_of
-from ..core.events import draw_lots, in_seconds
+from ..core.events import draw_lots
 from ..core.ids import hash_ids
 from ..core.kernels import Array
 from ..core.meaning import merge
 from ..core.messages import InputError, check_count
-from ..core.requests import Requests, requests_of, rows_up_to
+from ..core.requests import Requests, requests_in
+from ..core.state import State
 from .folds import Fold, Protocol
 from .values import show_time
 
@@ -41,13 +42,13 @@ def window_starts(times: Array, cut: float | None = None) -> Array:
     test = earlier + np.arange(4) * (len(times) - earlier) // 4
     return np.asarray(times[np.concatenate([validation, test])])
 
-# %% ../../nbs/10_data/17_replay.ipynb #042ca1a9
+# %% ../../nbs/10_data/17_replay.ipynb #8c85b90b
 PER_USER = 16
 PER_WINDOW = 5000
 
 
 def _every_request(data: Dataset, starts: Array) -> pd.DataFrame:
-    """The `user`, `time` and `window` of each request in a window, and the time of the user's `previous` one."""
+    """Each request in a window: its `user`, `time` and `window`, and its `rows` of the log from the `first` on."""
     log = data.every_row
     times = np.asarray(log.timestamps)
     same_user = np.append(False, log.users[1:] == log.users[:-1])
@@ -58,8 +59,9 @@ def _every_request(data: Dataset, starts: Array) -> pd.DataFrame:
             "user": log.users[at],
             "time": times[at],
             "window": np.searchsorted(starts, times[at], side="right"),
+            "first": at,
+            "rows": np.diff(np.flatnonzero(np.append(first_row, True)))[times[first_row] >= starts[0]],
             "returning": same_user[at],
-            "previous": times[at - same_user[at]],
         }
     )
 
@@ -72,19 +74,16 @@ def _drawn(requests: pd.DataFrame, user_ids: pd.Index, most: int, seed: int) -> 
     return by_lot.groupby(["window", "user"]).head(PER_USER).groupby("window").head(most).sort_values(["time", "user"])
 
 
-def _targets(asked: Requests, data: Dataset) -> Dataset:
-    """Each request's targets: among its user's rows at its own time."""
-    earlier, so_far = (
-        rows_up_to(data, asked.askers, np.asarray(asked.asked_at), inclusive) for inclusive in [False, True]
-    )
-    at = runs_of(data.row_starts[asked.askers] + earlier, so_far - earlier)
-    numbers = np.repeat(np.arange(asked.n_users, dtype=np.int32), so_far - earlier)
+def _targets(asked: Requests, drawn: pd.DataFrame, data: Dataset) -> Dataset:
+    """Each request's targets, among its own rows."""
+    at = runs_of(drawn["first"].to_numpy(), drawn["rows"].to_numpy())
+    numbers = np.arange(len(asked), dtype=np.int32).repeat(drawn["rows"])
     rows = replace(data.every_row.at(at), users=numbers).at(data.is_target[at])
     return Dataset(
         asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
     )
 
-# %% ../../nbs/10_data/17_replay.ipynb #31480c41
+# %% ../../nbs/10_data/17_replay.ipynb #6628e9c2
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -104,6 +103,11 @@ class Replay(Protocol):
     def starts(self) -> Array:
         """The first time of each window."""
         return window_starts(self.data.sorted_times, self.cut)
+
+    @cached_property
+    def state(self) -> State:
+        """The histories and the counters. Each request sees them as they stood just before its time."""
+        return State.of(self.data, seed=self.seed)
 
     @cached_property
     def requests(self) -> pd.DataFrame:
@@ -137,21 +141,16 @@ class Replay(Protocol):
 
     def _asked(self, drawn: pd.DataFrame, last_window: int) -> Requests:
         """The requests of one split. Without an items table, its catalogue is what was logged up to its end."""
-        data = self.data
-        times = drawn["time"].to_numpy()
-        seconds = in_seconds(np.concatenate([times, drawn["previous"]]))
-        pauses = None if seconds is None else seconds[: len(times)] - seconds[len(times) :]
-        debuts = np.full(data.n_items, np.asarray(data.every_row.timestamps).max())  # No request is later.
-        np.minimum.at(debuts, data.items, np.asarray(data.timestamps))
-        asked = requests_of(data, drawn["user"].to_numpy(), times)
-        return replace(asked, pauses=pauses, debuts=debuts, listed=self._until_end_of(last_window).catalogue)
+        users = drawn["user"].to_numpy()
+        asked = requests_in(self.state, self.data, self.data.user_ids[users], users, drawn["time"].to_numpy())
+        return replace(asked, listed=self._until_end_of(last_window).catalogue)
 
     def folds(self, split: str) -> Iterator[Fold]:
         """One fold for each window of "validation" or "test"."""
         windows = WINDOWS[split]
         drawn = self.requests[self.requests["window"].isin(windows)]
         asked = self._asked(drawn, windows[-1])
-        targets = _targets(asked, self.data)
+        targets = _targets(asked, drawn, self.data)
         if not targets.activity[asked.activity > 0].any():
             cause = f"In the {split} of {self.data.name}, no returning user takes an item that is new to them"
             raise InputError(f"{cause}, so there is nothing to predict. Pass `repeats`, or set `split` to random.")
@@ -160,16 +159,11 @@ class Replay(Protocol):
             served = (drawn["window"].to_numpy() == window) & (targets.activity > 0)
             after = self._until_end_of(window)
             yield Fold(
-                asked=asked.against(before),
+                asked=replace(asked, population=before),
                 users=np.flatnonzero(served & (asked.activity > 0)),
                 targets=targets,
-                judge=asked.against(after),
+                judge=replace(asked, population=after),
                 window=window,
                 strangers=np.flatnonzero(served & (asked.activity == 0)),
             )
             before = after
-
-    @property
-    def log(self) -> Dataset:
-        """The whole log, for the counters that follow it."""
-        return self.data

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NUMBER', 'mostly', 'find_columns', 'one_item_a_row', 'note_columns', 'open_tables', 'Log', 'read_log']
 
-# %% ../../nbs/10_data/06_tables.ipynb #4273e6d1
+# %% ../../nbs/10_data/06_tables.ipynb #85618da8
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -23,10 +23,10 @@ from ..core.meaning import Meaning
 from ..core.messages import InputError, counted, note
 from .assemble import ItemTable
 from .columns import COUNTS, USUAL, ColumnSpec, match_roles, parse_columns, plain
-from .files import Source, Table, is_file, open_table
+from .files import Input, Table, is_file, open_table
 from .values import NULL_WORDS, as_lists, read_ids, read_numbers, read_times
 
-# %% ../../nbs/10_data/06_tables.ipynb #36986c2a
+# %% ../../nbs/10_data/06_tables.ipynb #038e1bcf
 _EXTRA = ("event", "quantity", "label")  # Roles that a log without a header has only if they are named
 NUMBER = r"[^\w\s]?[.]?[0-9][-+0-9.,eE]*"
 
@@ -117,10 +117,10 @@ def note_columns(table: Table, read_as: Mapping[str, object], also: Iterable[str
 
 
 def open_tables(
-    sources: Mapping[str, Source],
+    sources: Mapping[str, Input],
     columns: ColumnSpec,
     read_before: Iterable[str] = (),  # The column names of tables of the same call that are not among `sources`
-) -> tuple[dict[str, Source], dict[str, str]]:
+) -> tuple[dict[str, Input], dict[str, str]]:
     """Open the sources of one call, and parse `columns`, each name in which must occur in one of them."""
     chosen = parse_columns(columns)
     opened = {}

@@ -6,7 +6,7 @@
 __all__ = ['Measurements', 'JACKKNIFE_GROUPS', 'measure', 'means', 'Interval', 'interval', 'Pooled', 'with_jackknife',
            'standard_error', 'difference', 'errors_of', 'Verdict', 'worst_loss', 'verdict', 'rounded_up', 'compare']
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #27746f78
+# %% ../../nbs/12_experiment/01_statistics.ipynb #e47670b3
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -20,13 +20,14 @@ from ..core.interfaces import Metric, average
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_share
+from ..core.requests import Train
 from ..metrics.catalogue import Coverage, Gini
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #9c66254a
+# %% ../../nbs/12_experiment/01_statistics.ipynb #18f7e8d7
 Measurements = Mapping[str, Array | float]
 
 
-def measure(lists: Lists, metrics: Iterable[Metric], train: Dataset, test: Dataset | None = None) -> Measurements:
+def measure(lists: Lists, metrics: Iterable[Metric], train: Train, test: Dataset | None = None) -> Measurements:
     """Every metric of one system's lists, by label."""
     return {metric.label: metric(lists, train, test) for metric in metrics}
 
@@ -52,7 +53,7 @@ def interval(values: Array | float) -> Interval:
     half_width = float(stdtrit(n - 1, 0.975) * defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan
     return Interval(mean, mean - half_width, mean + half_width)
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #f46443dd
+# %% ../../nbs/12_experiment/01_statistics.ipynb #72201492
 JACKKNIFE_GROUPS = 20
 
 
@@ -62,7 +63,7 @@ class Pooled(float):
     without: Array
 
 
-def with_jackknife(measured: Measurements, lists: Lists, metrics: Iterable[Metric], train: Dataset) -> Measurements:
+def with_jackknife(measured: Measurements, lists: Lists, metrics: Iterable[Metric], train: Train) -> Measurements:
     """`measured`, with what `compare` needs to give coverage and Gini an interval."""
     _, user = np.unique(hash_ids(lists.user_ids[lists.users]), return_inverse=True)
     groups = user % JACKKNIFE_GROUPS

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check_size', 'Ridge', 'LinUCB', 'C2UCB', 'LSBGreedy', 'DPPBandit']
 
-# %% ../../nbs/06_interactive/03_bandits.ipynb #a90d45c8
+# %% ../../nbs/06_interactive/03_bandits.ipynb #2e9986a6
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, Self
@@ -14,11 +14,11 @@ import numpy as np
 from scipy import sparse
 from sklearn.preprocessing import normalize
 
-from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_share
+from ..core.requests import Train
 from .policies import Audience, Policy
 from ..rerank.dpp import DPP
 from ..rerank.entropy import Entropy
@@ -84,15 +84,15 @@ class LinUCB(Policy):
         """Every shown item is an observation, clicked or not."""
         self.ridge_.learn(self.audience_.vectors_of(shown.items), clicks)
 
-# %% ../../nbs/06_interactive/03_bandits.ipynb #309a7613
+# %% ../../nbs/06_interactive/03_bandits.ipynb #d9eba2bd
 class _ListEntropy(Entropy):
     """The entropy of the list alone."""
 
     reads = ()  # type: ignore[assignment]
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> Any:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> Any:
         """As for users without a history."""
-        return super().prepare(candidates, train.take(np.arange(0)), k)
+        return super().prepare(candidates, train.population.take(np.arange(0)), k)
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@
 __all__ = ['LARGEST_GRADE', 'locate', 'positions', 'check_rating', 'ratings_of', 'relevant', 'graded_gain', 'gains', 'ideal_dcg',
            'Judged', 'Accuracy', 'Precision', 'Recall', 'HitRate', 'MRR', 'MAP', 'NDCG']
 
-# %% ../../nbs/04_metrics/02_accuracy.ipynb #47bf9966
+# %% ../../nbs/04_metrics/02_accuracy.ipynb #9f127b7f
 from abc import abstractmethod
 from dataclasses import dataclass
 from numbers import Real
@@ -18,6 +18,7 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice
+from ..core.requests import Train
 
 # %% ../../nbs/04_metrics/02_accuracy.ipynb #70644822
 @kernel
@@ -84,7 +85,7 @@ def ideal_dcg(groups: Array, values: Array, k: int, n_groups: int) -> Array:
     places = np.arange(len(groups)) - np.searchsorted(groups, groups)
     return np.bincount(groups, np.where(places < k, values / np.log2(places + 2), 0), n_groups)
 
-# %% ../../nbs/04_metrics/02_accuracy.ipynb #05419f73
+# %% ../../nbs/04_metrics/02_accuracy.ipynb #ee622009
 @dataclass(frozen=True)
 class Judged(Metric):
     """A metric that compares lists with held-out interactions."""
@@ -108,7 +109,7 @@ class Accuracy(Judged):
     def of_hits(self, hits: Array, n_relevant: Array, ranks: Array) -> Array:
         """One value per user from the users-by-ranks `hits`."""
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without a relevant item."""
         truth = relevant(test, self.threshold)
         n_relevant = truth.activity[lists.users]
@@ -185,7 +186,7 @@ class NDCG(Accuracy):
         super().__post_init__()
         check_choice("gain", self.gain, ["binary", "graded"])
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without a relevant item."""
         if self.gain == "binary":
             return super().measure(lists, train, test)

@@ -6,7 +6,7 @@
 __all__ = ['exposure', 'listed_exposure', 'Coverage', 'AggregateDiversity', 'gini', 'Gini', 'GiniComplement', 'Spread', 'Entropy',
            'GiniSimpson', 'EIUDC', 'InterUserDiversity']
 
-# %% ../../nbs/04_metrics/07_catalogue.ipynb #ff7a018f
+# %% ../../nbs/04_metrics/07_catalogue.ipynb #bb5e3345
 from abc import abstractmethod
 
 import numpy as np
@@ -15,9 +15,10 @@ from ..core.dataset import Dataset
 from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
+from ..core.requests import Train
 from .novelty import Discounted
 
-# %% ../../nbs/04_metrics/07_catalogue.ipynb #3b05f143
+# %% ../../nbs/04_metrics/07_catalogue.ipynb #fe7ac7c8
 def exposure(lists: Lists, seen: Array | None = None) -> Array:
     """For each item code, the number of lists that hold it; or the sum of `seen`, a weight per rank, over them."""
     weights = None if seen is None else np.tile(seen, len(lists))
@@ -37,7 +38,7 @@ def _add_up(items: Array, seen: Array, catalogue: Array, places: Array, amounts:
     return n
 
 
-def listed_exposure(lists: Lists, train: Dataset, seen: Array | None = None) -> Array:
+def listed_exposure(lists: Lists, train: Train, seen: Array | None = None) -> Array:
     """The `exposure` of those items of the catalogue that are in any list. A large catalogue does not slow it."""
     seen = np.ones(lists.items.shape[1]) if seen is None else seen
     amounts = np.zeros(min(lists.items.size, train.n_items))
@@ -54,18 +55,18 @@ class Coverage(Metric):
         """An items table, or training interactions in its place."""
         return frozenset({"catalogue"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         size = np.count_nonzero(train.catalogue)
         return float(len(listed_exposure(lists, train)) / size) if size else np.nan
 
-# %% ../../nbs/04_metrics/07_catalogue.ipynb #6a3fab92
+# %% ../../nbs/04_metrics/07_catalogue.ipynb #58f68430
 class AggregateDiversity(Metric):
     """The number of distinct items in all the lists."""
 
     name = "AggregateDiversity"
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         return float(np.count_nonzero(exposure(lists)))
 
@@ -93,7 +94,7 @@ class Gini(Discounted):
         """An items table, or training interactions in its place."""
         return frozenset({"catalogue"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         return gini(listed_exposure(lists, train, self.seen(lists)), int(np.count_nonzero(train.catalogue)))
 
@@ -104,7 +105,7 @@ class GiniComplement(Gini):
     name = "GiniComplement"
     better = 1
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         return 1 - super().measure(lists, train, test)
 
@@ -116,7 +117,7 @@ class Spread(Discounted):
     def of_exposure(self, shares: Array, in_lists: Array) -> float:
         """The value, from each exposed item's share of all places and its share of the lists."""
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         counts = exposure(lists, self.seen(lists))
         counts = counts[counts > 0]
@@ -160,7 +161,7 @@ class InterUserDiversity(Metric):
 
     name = "InterUserDiversity"
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists, without visiting the pairs."""
         counts = exposure(lists).astype(float)
         n = int(np.count_nonzero(lists.lengths))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ILD', 'ILS', 'list_distance', 'EILD', 'profile_distance', 'EPD']
 
-# %% ../../nbs/04_metrics/04_diversity.ipynb #f6113a74
+# %% ../../nbs/04_metrics/04_diversity.ipynb #625d8ae5
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +15,12 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from .accuracy import positions
 from .novelty import ExpectedNovelty, liking
 
-# %% ../../nbs/04_metrics/04_diversity.ipynb #277c8443
+# %% ../../nbs/04_metrics/04_diversity.ipynb #6ae6d151
 @kernel
 def _mean_similarity(start: int, stop: int, space: Space, items: Array, out: Array) -> None:
     alike = np.empty(items.shape[1])
@@ -66,11 +67,11 @@ class ILD(Metric):
         """Item features, or training interactions in their place."""
         return frozenset({"distance"})
 
-    def space(self, train: Dataset) -> Space:
+    def space(self, train: Train) -> Space:
         """What the distances are measured in."""
         return train.space(self.distance)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         space = self.space(train)
         width = lists.items.shape[1]
@@ -87,11 +88,11 @@ class ILS(ILD):
     name = "ILS"
     better = -1
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         return 1 - super().measure(lists, train, test)
 
-# %% ../../nbs/04_metrics/04_diversity.ipynb #283fad27
+# %% ../../nbs/04_metrics/04_diversity.ipynb #8ff08bf6
 @kernel
 def _list_distance(start: int, stop: int, space: Space, items: Array, seen: Array, liked: Array, out: Array) -> None:
     width = items.shape[1]
@@ -133,15 +134,15 @@ class EILD(ExpectedNovelty):
     name = "EILD"
     reads = frozenset({"distance"})
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """See `list_distance`."""
         return list_distance(lists, train.space(self.distance), self.seen(lists), liked)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         return np.where(lists.lengths > 1, super().measure(lists, train, test), np.nan)
 
-# %% ../../nbs/04_metrics/04_diversity.ipynb #af36fb46
+# %% ../../nbs/04_metrics/04_diversity.ipynb #4c505436
 @kernel
 def _profile_distance(
     start: int, stop: int, space: Space, items: Array, starts: Array, history: Array, weights: Array, out: Array
@@ -164,14 +165,14 @@ def _profile_distance(
 
 def profile_distance(
     lists: Lists,
-    train: Dataset,
+    train: Train,
     distance: str = "cosine",
     weights: Array | None = None,  # One per interaction of `train`; by default 1
 ) -> Array:
     """Users by ranks: each item's mean distance to the user's history; NaN for padding, and without a pair."""
     histories = train.histories(lists.users)
     out = np.empty(lists.items.shape)
-    at = positions(train, lists.users)
+    at = positions(train.past, lists.users)
     profile = histories.starts, histories.items, np.ones(len(at)) if weights is None else weights[at]
     over_rows(_profile_distance, len(lists), train.space(distance), lists.items, *profile, out)
     return out
@@ -190,11 +191,16 @@ class EPD(ExpectedNovelty):
         super().__post_init__()
         check_choice("profile", self.profile, ["none", "binary", "graded"])
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """See `profile_distance`."""
-        return profile_distance(lists, train, self.distance, liking(train, self.profile, self.threshold, self.top))
+        return profile_distance(lists, train, self.distance, liking(train.past, self.profile, self.threshold, self.top))
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
-        known = np.bincount(train.users, liking(train, self.profile, self.threshold, self.top), train.n_users) > 0
+        known = (
+            np.bincount(
+                train.past.users, liking(train.past, self.profile, self.threshold, self.top), len(train.user_ids)
+            )
+            > 0
+        )
         return np.where(known[lists.users], super().measure(lists, train, test), np.nan)

@@ -6,7 +6,7 @@
 __all__ = ['GROUPS', 'head_items', 'ARP', 'APLT', 'TailCoverage', 'profile_mean', 'user_groups', 'group_means', 'DeltaGAP',
            'GroupGap', 'ProviderGini', 'ProviderDisparity']
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #be473861
+# %% ../../nbs/04_metrics/10_fairness.ipynb #b4cf2308
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -19,15 +19,16 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, counted, note
-from ..data.files import Source, open_table
+from ..core.requests import Train
+from ..data.files import Input, open_table
 from ..data.tables import find_columns
 from ..data.values import read_ids
 from .accuracy import NDCG
 from .catalogue import exposure, gini
 from .novelty import Discounted, ExpectedNovelty
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #16101a60
-def head_items(train: Dataset) -> Array:
+# %% ../../nbs/04_metrics/10_fairness.ipynb #5b52061a
+def head_items(train: Train) -> Array:
     """Per item: is it in the most popular fifth of the catalogue?"""
     catalogue = np.flatnonzero(train.catalogue)
     head = np.zeros(train.n_items, bool)
@@ -41,7 +42,7 @@ class ARP(ExpectedNovelty):
     name = "ARP"
     better = -1
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """The opposite of novelty: each item's number of users."""
         return lists.lookup(train.popularity)
 
@@ -51,7 +52,7 @@ class APLT(ExpectedNovelty):
 
     name = "APLT"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """1 for an item of the tail, 0 for one of the head."""
         return lists.lookup(~head_items(train))
 
@@ -66,25 +67,25 @@ class TailCoverage(Metric):
         """Training interactions."""
         return frozenset({"train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists; NaN if there is no tail."""
         counts = exposure(lists)[train.catalogue & ~head_items(train)]
         return float(np.mean(counts > 0)) if len(counts) else np.nan
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #fe495c6f
+# %% ../../nbs/04_metrics/10_fairness.ipynb #0507d09c
 GROUPS = ("niche", "diverse", "blockbuster")
 
 
-def profile_mean(train: Dataset, values: Array) -> Array:
+def profile_mean(train: Train, values: Array) -> Array:
     """Per user code: the mean over their history of `values`, which has one entry per item; NaN without a history."""
-    totals = np.bincount(train.users, values[train.items], train.n_users)
+    totals = np.bincount(train.past.users, values[train.past.items], len(train.user_ids))
     return np.asarray(totals / np.where(train.activity > 0, train.activity, np.nan))
 
 
-def user_groups(train: Dataset) -> Array:
+def user_groups(train: Train) -> Array:
     """Per user code: the place of their group in `GROUPS`, or -1 without a history."""
     known = np.flatnonzero(train.activity)
-    groups = np.full(train.n_users, -1, np.int8)
+    groups = np.full(len(train.user_ids), -1, np.int8)
     order = np.argsort(profile_mean(train, head_items(train))[known], kind="stable")
     fifth = round(len(known) / 5)
     groups[known[order]] = np.repeat([0, 1, 2], [fifth, len(known) - 2 * fifth, fifth])
@@ -97,7 +98,7 @@ def group_means(values: Array, groups: Array) -> Array:
     sizes = np.bincount(groups[keep], minlength=len(GROUPS))
     return np.asarray(np.bincount(groups[keep], values[keep], len(GROUPS)) / np.where(sizes > 0, sizes, np.nan))
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #3f72b72b
+# %% ../../nbs/04_metrics/10_fairness.ipynb #5a31101a
 @dataclass(frozen=True)
 class DeltaGAP(Metric):
     """The relative lift in popularity from histories to lists: -1 at the least, 0 for none. Lower is less biased."""
@@ -115,7 +116,7 @@ class DeltaGAP(Metric):
         """Training interactions."""
         return frozenset({"train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for the group's users who have both a list and a history; NaN if there is none."""
         shown = ARP(self.k).measure(lists, train, test)
         own = profile_mean(train, train.popularity)[lists.users]
@@ -144,15 +145,15 @@ class GroupGap(Metric):
         inner = self.metric.label.replace(f"@{self.metric.k}", "", 1).replace(":", "/")
         return f"{super().label}:metric={inner}"
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists."""
         values = replace(self.metric, k=self.k).measure(lists, train, test)
         if not isinstance(values, np.ndarray):
             raise InputError(f"{self.metric.name} has no value for each user, so it has no group gap. Try NDCG or EPC.")
         return float(np.ptp(group_means(values, user_groups(train)[lists.users])))
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #17782d0e
-def _provider_pairs(providers: Source, train: Dataset) -> pd.DataFrame:
+# %% ../../nbs/04_metrics/10_fairness.ipynb #45752a6f
+def _provider_pairs(providers: Input, train: Train) -> pd.DataFrame:
     """Each distinct `item` code and `provider` name."""
     if providers is None:
         raise InputError("Provider exposure needs each item's provider. Pass `providers`, as in providers=labels.csv.")
@@ -177,7 +178,7 @@ class ProviderGini(Discounted):
     """The inequality of exposure among providers, from 0 (even) to 1 (one has it all)."""
 
     discount: str = "log"
-    providers: Source = field(default=None, hash=False, repr=False)  # The provider of each item id
+    providers: Input = field(default=None, hash=False, repr=False)  # The provider of each item id
     name = "ProviderGini"
     better = -1
 
@@ -186,7 +187,7 @@ class ProviderGini(Discounted):
         """An items table, or training interactions in its place."""
         return frozenset({"catalogue"})
 
-    def table(self, lists: Lists, train: Dataset) -> pd.DataFrame:
+    def table(self, lists: Lists, train: Train) -> pd.DataFrame:
         """Each provider's share of the `exposure` and of the `catalogue`."""
         lists = lists.top(self.k)
         pairs = _provider_pairs(self.providers, train)
@@ -198,7 +199,7 @@ class ProviderGini(Discounted):
         totals = amounts.div(np.bincount(items)[items], axis=0).groupby(pd.Index(pairs["provider"])).sum()
         return totals[totals.any(axis=1)] / totals.sum()
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists; NaN if no listed item has a provider."""
         return gini(self.table(lists, train)["exposure"].to_numpy())
 
@@ -210,7 +211,7 @@ class ProviderDisparity(ProviderGini):
     target: Mapping[object, float] | None = field(default=None, hash=False, repr=False)  # A weight for each provider
     name = "ProviderDisparity"
 
-    def table(self, lists: Lists, train: Dataset) -> pd.DataFrame:
+    def table(self, lists: Lists, train: Train) -> pd.DataFrame:
         """Each provider's `exposure`, share of the `catalogue`, `target`, and `ratio` of exposure to target."""
         table = super().table(lists, train)
         target = table["catalogue"]
@@ -223,7 +224,7 @@ class ProviderDisparity(ProviderGini):
             target = np.bincount(at, given, len(table)) / given.sum()
         return table.assign(target=target, ratio=table["exposure"] / target)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> float:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> float:
         """One value for all the lists; NaN if no listed item has a provider."""
         table = self.table(lists, train)
         return float((table["exposure"] - table["target"]).abs().sum(skipna=False, min_count=1) / 2)

@@ -6,24 +6,27 @@
 __all__ = ['genre_flags', 'genres_in_use', 'spread_flags', 'genre_totals', 'as_histories', 'row_shares', 'genre_shares',
            'genre_chances', 'spread_shares', 'by_blocks']
 
-# %% ../../nbs/04_metrics/05_genres.ipynb #a905060d
+# %% ../../nbs/04_metrics/05_genres.ipynb #19c3b656
 from collections.abc import Callable
 
 import numpy as np
 from scipy import sparse
 
-from ..core.dataset import Dataset, Histories
+from ..core.dataset import Histories
 from ..core.kernels import Array, in_parallel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share
+from ..core.requests import Train
 from .accuracy import ratings_of
 
-# %% ../../nbs/04_metrics/05_genres.ipynb #b03a59d5
-def genre_flags(data: Dataset) -> sparse.csr_array:
+# %% ../../nbs/04_metrics/05_genres.ipynb #7312f5c7
+def genre_flags(data: Train) -> sparse.csr_array:
     """Items by genres, with 1.0 where the item has the genre. Do not change it."""
     features = data.features
     if features is None or not features.data.any():
-        raise InputError(f"The items of {data.name} have no genres. Pass an items table with a `genres` column.")
+        raise InputError(
+            f"The items of {data.population.name} have no genres. Pass an items table with a `genres` column."
+        )
     if features.has_canonical_format and (features.data == 1).all():
         return features
     if features.data.min() < 0:
@@ -31,13 +34,13 @@ def genre_flags(data: Dataset) -> sparse.csr_array:
     return sparse.csr_array(features > 0, dtype=np.float64).sorted_indices()
 
 
-def genres_in_use(data: Dataset) -> Array:
+def genres_in_use(data: Train) -> Array:
     """Per genre: does any item have it? The others do not count as genres."""
     flags = genre_flags(data)
     return np.asarray(np.bincount(flags.indices, minlength=flags.shape[1]) > 0)
 
 
-def spread_flags(data: Dataset) -> sparse.csr_array:
+def spread_flags(data: Train) -> sparse.csr_array:
     """Items by genres: each item's weight of 1, spread evenly over its genres."""
     flags = genre_flags(data)
     sizes = np.diff(flags.indptr)
@@ -60,14 +63,14 @@ def as_histories(lists: Lists, keep: Array) -> Histories:
     starts = np.concatenate([[0], np.cumsum(keep.sum(axis=1))])
     return Histories(lists.users, starts, lists.items[keep], None, len(lists.item_ids))
 
-# %% ../../nbs/04_metrics/05_genres.ipynb #49bfdca1
+# %% ../../nbs/04_metrics/05_genres.ipynb #3bf6b85b
 def row_shares(totals: sparse.csr_array) -> Array:
     """`totals` as a dense array whose rows sum to 1, or to 0 if they are empty."""
     sums = totals.sum(axis=1)
     return np.asarray((sparse.diags_array(1 / np.where(sums > 0, sums, 1)) @ totals).toarray())
 
 
-def genre_shares(train: Dataset, users: Array) -> Array:
+def genre_shares(train: Train, users: Array) -> Array:
     """`users` by genres: p(g|u), each genre's share of the genre labels in the user's history."""
     shares = row_shares(genre_totals(train.histories(users), genre_flags(train)))
     used = genres_in_use(train)
@@ -76,7 +79,7 @@ def genre_shares(train: Dataset, users: Array) -> Array:
 
 
 def genre_chances(
-    train: Dataset,
+    train: Train,
     users: Array,
     alpha: float = 0.5,  # The weight of the user's own history against everyone's
 ) -> Array:
@@ -92,27 +95,29 @@ def genre_chances(
 
 
 def spread_shares(
-    train: Dataset,
+    train: Train,
     users: Array,
     weights: str = "none",  # Or weigh each item by its "rating", or by "recency": 1, 1/2, 1/3... from the latest
 ) -> Array:
     """`users` by genres: the genre mix of the user's history, in which each item with a genre weighs 1 in all."""
     check_choice("weights", weights, ["none", "rating", "recency"])
-    if weights == "rating" and ratings_of(train, "weights=rating").min(initial=0) < 0:
-        raise InputError(f"{train.name} has negative ratings, which cannot be weights. Drop `weights=rating`.")
-    if weights == "recency" and train.timestamps is None:
+    if weights == "rating" and ratings_of(train.past, "weights=rating").min(initial=0) < 0:
         raise InputError(
-            f"`weights=recency` needs timestamps, and {train.name} has none. Add them, or drop the option."
+            f"{train.population.name} has negative ratings, which cannot be weights. Drop `weights=rating`."
+        )
+    if weights == "recency" and train.past.timestamps is None:
+        raise InputError(
+            f"`weights=recency` needs timestamps, and {train.population.name} has none. Add them, or drop the option."
         )
     histories = train.histories(users)
     values = {"none": None, "rating": histories.ratings, "recency": 1 / histories.ages}[weights]
     return row_shares(genre_totals(histories, spread_flags(train), values))
 
-# %% ../../nbs/04_metrics/05_genres.ipynb #6c5dba4d
+# %% ../../nbs/04_metrics/05_genres.ipynb #6bdb6d1b
 def by_blocks(
     function: Callable[[Lists, slice], Array],  # Takes some rows of `lists`, and which rows they are
     lists: Lists,
-    train: Dataset,
+    train: Train,
 ) -> Array:
     """The results of `function`, joined, for blocks of lists so small that users by genres takes at most 8 MB."""
     size = int(np.clip(1_000_000 // genre_flags(train).shape[1], 1, 8192))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cascade', 'IntentAware', 'AlphaNDCG', 'ERRIA', 'NDCGIA', 'GenreCount', 'SRecall']
 
-# %% ../../nbs/04_metrics/06_intent.ipynb #92f33c9d
+# %% ../../nbs/04_metrics/06_intent.ipynb #786d6a59
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share, note
+from ..core.requests import Train
 from noverec_nb.metrics.accuracy import (
     LARGEST_GRADE,
     Judged,
@@ -27,7 +28,7 @@ from noverec_nb.metrics.accuracy import (
 from .genres import by_blocks, genre_flags, genre_shares, genre_totals, genres_in_use
 from .novelty import rank_discount, top_rating
 
-# %% ../../nbs/04_metrics/06_intent.ipynb #626b1114
+# %% ../../nbs/04_metrics/06_intent.ipynb #7993ff2d
 @kernel
 def _cascade(
     items: Array, starts: Array, genres: Array, weights: Array, values: Array, stops: Array, out: Array
@@ -44,7 +45,7 @@ def _cascade(
 
 def cascade(
     lists: Lists,
-    train: Dataset,
+    train: Train,
     weights: Array | None,  # Users by genres; None for 1
     values: Array,  # Users by ranks
     stops: Array,  # Users by ranks
@@ -65,7 +66,7 @@ class IntentAware(Judged):
         """Held-out interactions, genres, and the histories that give each user's intents."""
         return frozenset({"test", "features", "train"})
 
-# %% ../../nbs/04_metrics/06_intent.ipynb #fb1712f2
+# %% ../../nbs/04_metrics/06_intent.ipynb #b1d70029
 @kernel
 def _greedy_ideal(
     start: int, stop: int, bounds: Array, held: Array, starts: Array, genres: Array, k: int, alpha: float, out: Array
@@ -107,7 +108,7 @@ class AlphaNDCG(Judged):
         """Held-out interactions and genres."""
         return frozenset({"test", "features"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without a relevant item that has a genre."""
         truth = relevant(test, self.threshold)
         flags = genre_flags(train)
@@ -124,7 +125,7 @@ class AlphaNDCG(Judged):
         )
         return np.asarray(found / np.where(ideal > 0, ideal, np.nan))
 
-# %% ../../nbs/04_metrics/06_intent.ipynb #9f94aaff
+# %% ../../nbs/04_metrics/06_intent.ipynb #e57d00b5
 @dataclass(frozen=True)
 class ERRIA(IntentAware):
     """Intent-aware expected reciprocal rank, from 0 (no hit) towards 1. It is not divided by an ideal."""
@@ -138,12 +139,12 @@ class ERRIA(IntentAware):
         check_choice("gain", self.gain, ["binary", "graded"])
         check_rating("top", self.top)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without a relevant item."""
         truth = relevant(test, self.threshold)
         satisfies = np.full(len(truth), 0.5)
         if self.gain == "graded" and truth.ratings is not None:
-            if (top := top_rating(self.top, test, train)) > LARGEST_GRADE:
+            if (top := top_rating(self.top, test, train.past)) > LARGEST_GRADE:
                 note(f"Ratings reach {top:,.0f}, so ERR-IA took them for counts and valued every hit alike.")
             else:
                 satisfies = (np.exp2(np.maximum(truth.ratings, 0.0)) - 1) / 2.0**top
@@ -167,7 +168,7 @@ class NDCGIA(IntentAware):
         super().__post_init__()
         check_choice("gain", self.gain, ["binary", "graded"])
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without a relevant item."""
         truth = relevant(test, self.threshold)
         worth = gains(truth, self.gain, self.threshold)
@@ -184,7 +185,7 @@ class NDCGIA(IntentAware):
 
         return np.where(truth.activity[lists.users] > 0, by_blocks(of_block, lists, train), np.nan)
 
-# %% ../../nbs/04_metrics/06_intent.ipynb #1a7d5dff
+# %% ../../nbs/04_metrics/06_intent.ipynb #bd6d1434
 @dataclass(frozen=True)
 class GenreCount(Judged):
     """A metric of how often each genre occurs among the items that count."""
@@ -224,7 +225,7 @@ class SRecall(GenreCount):
         """Genres, and held-out interactions if an option reads them."""
         return super().needs if self.genres == "all" else super().needs | {"test"}
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         counted, judged = self.counted(lists, test)
         ones = counted.astype(float)

@@ -6,7 +6,7 @@
 __all__ = ['DISCOUNTS', 'rank_discount', 'Discounted', 'top_rating', 'liking', 'expectation', 'ExpectedNovelty',
            'popularity_complement', 'free_discovery', 'inverse_popularity', 'NoveltyPop', 'EPC', 'EFD', 'EIP']
 
-# %% ../../nbs/04_metrics/03_novelty.ipynb #8b069dc6
+# %% ../../nbs/04_metrics/03_novelty.ipynb #c1fbf2d4
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -18,6 +18,7 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share
+from ..core.requests import Train
 from .accuracy import check_rating, graded_gain, locate, ratings_of, relevant
 
 # %% ../../nbs/04_metrics/03_novelty.ipynb #119df49d
@@ -65,7 +66,7 @@ def liking(data: Dataset, relevance: str, threshold: float | None, top: float | 
         return np.ones(len(data))
     return (ratings_of(data, "threshold") >= threshold).astype(float)
 
-# %% ../../nbs/04_metrics/03_novelty.ipynb #f120f525
+# %% ../../nbs/04_metrics/03_novelty.ipynb #c727bac1
 @kernel
 def _expectation(items: Array, novelty: Array, seen: Array, liked: Array, out: Array) -> None:
     for row in range(len(items)):
@@ -117,10 +118,10 @@ class ExpectedNovelty(Discounted):
         return self.reads if self.relevance == "none" else self.reads | {"test"}
 
     @abstractmethod
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """Users by ranks: how new each listed item is. `liked` is the items' relevance, which few metrics read."""
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN for an empty list, and for a user whose taste is needed but unknown."""
         if self.relevance == "none":
             liked = np.ones((1, lists.items.shape[1]))
@@ -128,27 +129,29 @@ class ExpectedNovelty(Discounted):
         other, truth = (
             (self.background, test) if self.relevance == "background" else (0, relevant(test, self.threshold))
         )
-        liked = np.append(liking(test, self.relevance, self.threshold, self.top, train), other)[locate(lists, test)]
+        liked = np.append(liking(test, self.relevance, self.threshold, self.top, train.past), other)[
+            locate(lists, test)
+        ]
         values = expectation(lists, self.novelty(lists, train, liked), self.seen(lists), liked)
         return np.where(truth.activity[lists.users] > 0, values, np.nan)
 
-# %% ../../nbs/04_metrics/03_novelty.ipynb #9e55f9ae
-def popularity_complement(lists: Lists, train: Dataset) -> Array:
+# %% ../../nbs/04_metrics/03_novelty.ipynb #6efb9580
+def popularity_complement(lists: Lists, train: Train) -> Array:
     """Users by ranks: the share of training users who do not have the item; NaN for padding."""
     return lists.lookup(1 - train.popularity / max(1, np.count_nonzero(train.population.activity)))
 
 
-def _surprisal(lists: Lists, train: Dataset, total: int) -> Array:
+def _surprisal(lists: Lists, train: Train, total: int) -> Array:
     rarest = train.popularity[train.popularity > 0].min(initial=max(1, total))
     return lists.lookup(np.log2(max(1, total) / np.maximum(train.popularity, rarest)))
 
 
-def free_discovery(lists: Lists, train: Dataset) -> Array:
+def free_discovery(lists: Lists, train: Train) -> Array:
     """Users by ranks: minus log2 of the item's share of the training interactions; NaN for padding."""
     return _surprisal(lists, train, len(train.population))
 
 
-def inverse_popularity(lists: Lists, train: Dataset) -> Array:
+def inverse_popularity(lists: Lists, train: Train) -> Array:
     """Users by ranks: minus log2 of the share of training users who have the item; NaN for padding."""
     return _surprisal(lists, train, int(np.count_nonzero(train.population.activity)))
 
@@ -158,7 +161,7 @@ class NoveltyPop(ExpectedNovelty):
 
     name = "NoveltyPop"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """One minus the popularity relative to the most popular item."""
         users = np.where(lists.items >= 0, train.popularity[lists.items], np.nan)
         return np.asarray(1 - users / train.popularity.max(initial=1))
@@ -169,7 +172,7 @@ class EPC(ExpectedNovelty):
 
     name = "EPC"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """See `popularity_complement`."""
         return popularity_complement(lists, train)
 
@@ -179,7 +182,7 @@ class EFD(ExpectedNovelty):
 
     name = "EFD"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """See `free_discovery`."""
         return free_discovery(lists, train)
 
@@ -189,6 +192,6 @@ class EIP(ExpectedNovelty):
 
     name = "EIP"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """See `inverse_popularity`."""
         return inverse_popularity(lists, train)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Proportional', 'BinomialCoverage', 'BinomialNonRedundancy', 'BinomialDiversity', 'CPR', 'Miscalibration']
 
-# %% ../../nbs/04_metrics/08_proportion.ipynb #200a2d4d
+# %% ../../nbs/04_metrics/08_proportion.ipynb #901847cd
 from abc import abstractmethod
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share
+from ..core.requests import Train
 from noverec_nb.metrics.genres import (
     as_histories,
     by_blocks,
@@ -30,7 +31,7 @@ from noverec_nb.metrics.genres import (
 from .intent import GenreCount
 from .novelty import Discounted
 
-# %% ../../nbs/04_metrics/08_proportion.ipynb #0e65f10d
+# %% ../../nbs/04_metrics/08_proportion.ipynb #247a014d
 @dataclass(frozen=True)
 class Proportional(GenreCount):
     """A metric that compares a list's genre counts with the chances `genre_chances`."""
@@ -47,10 +48,10 @@ class Proportional(GenreCount):
         return super().needs | {"train"}
 
     @abstractmethod
-    def of_chances(self, lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+    def of_chances(self, lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
         """One value per user of a block, from the users-by-ranks `counted` and the users-by-genres `chances`."""
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN for an empty list."""
         counted, judged = self.counted(lists, test)
 
@@ -60,14 +61,14 @@ class Proportional(GenreCount):
         return np.where(judged & (lists.lengths > 0), by_blocks(of_block, lists, train), np.nan)
 
 
-def _coverage(lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+def _coverage(lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
     missed = 1 - chances
     missed[genre_totals(as_histories(lists, counted), genre_flags(train)).nonzero()] = 1
     with np.errstate(divide="ignore"):  # Missing a genre that is certain gives 0.
         return np.asarray(np.exp(np.log(missed).sum(axis=1) / genres_in_use(train).sum()) ** lists.lengths)
 
 
-def _non_redundancy(lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+def _non_redundancy(lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
     counts = genre_totals(as_histories(lists, counted), genre_flags(train)).tocoo()
     times = counts.data.astype(int)
     draws = counted.sum(axis=1)[counts.row]
@@ -92,7 +93,7 @@ class BinomialCoverage(Proportional):
         counted, judged = super().counted(lists, test)
         return counted, judged | (test.activity[lists.users] > 0)
 
-    def of_chances(self, lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+    def of_chances(self, lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
         """How likely a random list is to miss the same genres."""
         return _coverage(lists, train, counted, chances)
 
@@ -102,7 +103,7 @@ class BinomialNonRedundancy(Proportional):
 
     name = "BinomialNonRedundancy"
 
-    def of_chances(self, lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+    def of_chances(self, lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
         """How likely a random list is to repeat its genres as often."""
         return _non_redundancy(lists, train, counted, chances)
 
@@ -112,11 +113,11 @@ class BinomialDiversity(Proportional):
 
     name = "BinomialDiversity"
 
-    def of_chances(self, lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+    def of_chances(self, lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
         """The product of the two."""
         return np.asarray(_coverage(lists, train, counted, chances) * _non_redundancy(lists, train, counted, chances))
 
-# %% ../../nbs/04_metrics/08_proportion.ipynb #5b2b1c72
+# %% ../../nbs/04_metrics/08_proportion.ipynb #737bbcd7
 @kernel
 def _proportionality(
     items: Array, starts: Array, genres: Array, counted: Array, chances: Array, hits_only: bool, out: Array
@@ -148,14 +149,14 @@ class CPR(Proportional):
 
     name = "CPR"
 
-    def of_chances(self, lists: Lists, train: Dataset, counted: Array, chances: Array) -> Array:
+    def of_chances(self, lists: Lists, train: Train, counted: Array, chances: Array) -> Array:
         """The mean proportionality of the list's beginnings."""
         flags = genre_flags(train)
         out = np.empty(len(lists))
         _proportionality(lists.items, flags.indptr, flags.indices, counted, chances, self.relevance == "binary", out)
         return out
 
-# %% ../../nbs/04_metrics/08_proportion.ipynb #55974b63
+# %% ../../nbs/04_metrics/08_proportion.ipynb #325711a0
 @dataclass(frozen=True)
 class Miscalibration(Discounted):
     """From 0 (the list has the history's genre mix) to log2(100) bits (none of its genres). Lower is better."""
@@ -173,7 +174,7 @@ class Miscalibration(Discounted):
         """Genres and training interactions."""
         return frozenset({"features", "train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN if the history or the list has no genre."""
         flags = spread_flags(train)
         seen = self.seen(lists)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['had_before', 'NewToUser', 'RepeatNDCG', 'FirstNDCG']
 
-# %% ../../nbs/04_metrics/13_repeats.ipynb #7ee974aa
+# %% ../../nbs/04_metrics/13_repeats.ipynb #df34b88b
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,14 +15,15 @@ from ..core.dataset import Dataset
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
+from ..core.requests import Train
 from .accuracy import NDCG
 
-# %% ../../nbs/04_metrics/13_repeats.ipynb #add63e4b
-def had_before(lists: Lists, train: Dataset) -> Array:
+# %% ../../nbs/04_metrics/13_repeats.ipynb #aa7c124b
+def had_before(lists: Lists, train: Train) -> Array:
     """Users by ranks: has the user had the item? False for padding."""
     users = np.repeat(lists.users, lists.items.shape[1])
     items = lists.items.ravel()
-    return np.asarray(train.had.holds(users, items.clip(0)) & (items >= 0)).reshape(lists.items.shape)
+    return np.asarray(train.past.had.holds(users, items.clip(0)) & (items >= 0)).reshape(lists.items.shape)
 
 
 class NewToUser(Metric):
@@ -35,7 +36,7 @@ class NewToUser(Metric):
         """Past interactions."""
         return frozenset({"train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN for an empty list."""
         return np.asarray(1 - had_before(lists, train).sum(axis=1) / np.where(lists.lengths > 0, lists.lengths, np.nan))
 
@@ -52,9 +53,9 @@ class RepeatNDCG(Metric):
         """Held-out and past interactions."""
         return frozenset({"test", "train"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without such a target."""
-        kept = test.interactions.at(train.had.holds(test.users, test.items) == self.again)
+        kept = test.interactions.at(train.past.had.holds(test.users, test.items) == self.again)
         return NDCG(self.k).measure(lists, train, test.with_rows(kept))
 
 

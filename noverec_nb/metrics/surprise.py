@@ -6,7 +6,7 @@
 __all__ = ['rank_in', 'unexpected', 'Unexpectedness', 'Serendipity', 'earlier_ranks', 'TemporalDiversity', 'TemporalNovelty',
            'ETD']
 
-# %% ../../nbs/04_metrics/09_surprise.ipynb #805650e8
+# %% ../../nbs/04_metrics/09_surprise.ipynb #723e33e1
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,13 +19,14 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
-from ..data.files import Source, open_table
+from ..core.requests import Train
+from ..data.files import Input, open_table
 from ..data.tables import find_columns
 from ..data.values import read_ids, read_numbers
 from .novelty import ExpectedNovelty, rank_discount
 
-# %% ../../nbs/04_metrics/09_surprise.ipynb #cd62d803
-def _ranked(source: Source, name: str) -> pd.DataFrame:
+# %% ../../nbs/04_metrics/09_surprise.ipynb #f5fe5b5f
+def _ranked(source: Input, name: str) -> pd.DataFrame:
     """`user_id, item_id`, best first: by rank, or else by score, or else as the rows come."""
     if isinstance(source, Lists):
         return source.to_frame()
@@ -43,7 +44,7 @@ def _ranked(source: Source, name: str) -> pd.DataFrame:
 
 def rank_in(
     lists: Lists,
-    other: Source,  # `Lists`, a table or a file
+    other: Input,  # `Lists`, a table or a file
     k: int,
     name: str = "the other lists",  # What messages call `other`
 ) -> tuple[Array, Array]:
@@ -61,15 +62,15 @@ def rank_in(
         note(f"{counted(missing, 'user')} had no list in {name}.")
     return np.append(np.where(ranks <= k, ranks, 0), 0)[found], user >= 0
 
-# %% ../../nbs/04_metrics/09_surprise.ipynb #436bfc8b
-def unexpected(lists: Lists, train: Dataset, k: int = 10) -> Array:
+# %% ../../nbs/04_metrics/09_surprise.ipynb #9de18964
+def unexpected(lists: Lists, train: Train, k: int = 10) -> Array:
     """Users by ranks: 0 for one of the `k` most popular items that the user lacks, else 1; NaN for padding."""
     place = np.empty(train.n_items, np.int64)
     place[np.lexsort([-train.popularity, ~train.catalogue])] = np.arange(train.n_items)
-    owned = np.sort(train.users.astype(np.int64) * train.n_items + place[train.items])
+    owned = np.sort(train.past.users.astype(np.int64) * train.n_items + place[train.past.items])
     listed = lists.users[:, None].astype(np.int64) * train.n_items + place[lists.items]
     at = np.searchsorted(owned, listed)
-    lacked_above = place[lists.items] - (at - train.starts[lists.users, None])
+    lacked_above = place[lists.items] - (at - train.past.starts[lists.users, None])
     expected = (lacked_above < k) & (np.append(owned, -1)[at] != listed) & train.catalogue[lists.items]
     return np.where(lists.items >= 0, ~expected, np.nan)
 
@@ -78,7 +79,7 @@ def unexpected(lists: Lists, train: Dataset, k: int = 10) -> Array:
 class Unexpectedness(ExpectedNovelty):
     """The share of a list that a popularity list would not hold, from 0 to 1."""
 
-    expected: Source = field(default=None, hash=False, repr=False)  # Lists to use in place of the popular items
+    expected: Input = field(default=None, hash=False, repr=False)  # Lists to use in place of the popular items
     name = "Unexpectedness"
 
     @property
@@ -86,13 +87,13 @@ class Unexpectedness(ExpectedNovelty):
         """Training interactions unless `expected` is given, and held-out ones if relevance counts."""
         return super().needs if self.expected is None else super().needs - {"train"}
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """1 for an item that is not expected."""
         if self.expected is None:
             return unexpected(lists, train, self.k)
         return np.asarray(rank_in(lists, self.expected, self.k, "`expected`")[0] == 0)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN for one who is missing from `expected`."""
         known = True if self.expected is None else rank_in(lists, self.expected, self.k, "`expected`")[1]
         return np.where(known, super().measure(lists, train, test), np.nan)
@@ -105,8 +106,8 @@ class Serendipity(Unexpectedness):
     relevance: str = "binary"
     name = "Serendipity"
 
-# %% ../../nbs/04_metrics/09_surprise.ipynb #f726c9f2
-def earlier_ranks(lists: Lists, earlier: Source | Sequence[Source], k: int) -> tuple[Array, Array, Array]:
+# %% ../../nbs/04_metrics/09_surprise.ipynb #c916e622
+def earlier_ranks(lists: Lists, earlier: Input | Sequence[Input], k: int) -> tuple[Array, Array, Array]:
     """Users by ranks: the rank in the previous list or 0, and was it ever shown? Per user: is there such a list?"""
     if earlier is None:
         raise InputError("A temporal metric needs the lists shown before. Pass them as `earlier`: ETD:earlier=may.csv.")
@@ -128,14 +129,14 @@ def earlier_ranks(lists: Lists, earlier: Source | Sequence[Source], k: int) -> t
 class TemporalDiversity(Metric):
     """From 0 (the previous list again) to 1 (`k` other items)."""
 
-    earlier: Source = field(default=None, hash=False, repr=False)  # The lists shown before, oldest first
+    earlier: Input = field(default=None, hash=False, repr=False)  # The lists shown before, oldest first
     name = "TemporalDiversity"
 
     def repeated(self, previous: Array, shown: Array) -> Array:
         """Users by ranks: which items count as repeats."""
         return np.asarray(previous > 0)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN for an empty list, and without an earlier one."""
         previous, shown, known = earlier_ranks(lists, self.earlier, self.k)
         fresh = lists.lengths - self.repeated(previous, shown).sum(axis=1)
@@ -156,15 +157,15 @@ class TemporalNovelty(TemporalDiversity):
 class ETD(ExpectedNovelty):
     """Expected temporal diversity, from 0 (every item was seen last time) to 1 (none was listed)."""
 
-    earlier: Source = field(default=None, hash=False, repr=False)  # The lists shown before, oldest first
+    earlier: Input = field(default=None, hash=False, repr=False)  # The lists shown before, oldest first
     name = "ETD"
     reads = frozenset[str]()
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """The chance that the user did not see the item in the previous list."""
         previous = earlier_ranks(lists, self.earlier, self.k)[0]
         return np.asarray(1 - np.append(0, rank_discount(self.discount, self.k, self.exp_base))[previous])
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user; NaN without an earlier list."""
         return np.where(earlier_ranks(lists, self.earlier, self.k)[2], super().measure(lists, train, test), np.nan)

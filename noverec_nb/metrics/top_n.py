@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CumulativeHitRate', 'ARHR', 'PopularityRank', 'TailSerendipity', 'RaterDiversity', 'UserCoverage']
 
-# %% ../../nbs/04_metrics/12_top_n.ipynb #b260bc6f
+# %% ../../nbs/04_metrics/12_top_n.ipynb #ec09b59f
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +16,13 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share
+from ..core.requests import Train
 from ..core.similarity import Space
 from .accuracy import Accuracy, HitRate, check_rating
 from .diversity import ILD
 from .novelty import ExpectedNovelty
 
-# %% ../../nbs/04_metrics/12_top_n.ipynb #616434ed
+# %% ../../nbs/04_metrics/12_top_n.ipynb #93add512
 @dataclass(frozen=True)
 class CumulativeHitRate(HitRate):
     """1 if the list has a held-out item that the user rated highly, else 0; NaN for a user without one."""
@@ -45,7 +46,7 @@ class PopularityRank(ExpectedNovelty):
 
     name = "PopularityRank"
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """The number of catalogue items that are more popular, with half of the ties."""
         counts = np.sort(train.popularity[train.catalogue])
         below = np.searchsorted(counts, train.popularity)
@@ -65,7 +66,7 @@ class TailSerendipity(ExpectedNovelty):
         super().__post_init__()
         check_share("quantile", self.quantile)
 
-    def novelty(self, lists: Lists, train: Dataset, liked: Array) -> Array:
+    def novelty(self, lists: Lists, train: Train, liked: Array) -> Array:
         """1 for an item of the tail, else 0."""
         return lists.lookup(train.popularity < pd.Series(train.popularity[train.catalogue]).quantile(self.quantile))
 
@@ -82,10 +83,10 @@ class RaterDiversity(ILD):
         """Training interactions."""
         return frozenset({"train"})
 
-    def space(self, train: Dataset) -> Space:
+    def space(self, train: Train) -> Space:
         """The items by their users, whatever features they have."""
         check_choice("distance", self.distance, ["cosine", "jaccard"])
-        return train.user_space._replace(jaccard=self.distance == "jaccard")
+        return train.population.user_space._replace(jaccard=self.distance == "jaccard")
 
 
 @dataclass(frozen=True)
@@ -99,7 +100,7 @@ class UserCoverage(Metric):
         super().__post_init__()
         check_rating("floor", self.floor)
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         offered = lists.items >= 0 if self.floor is None else lists.scores >= self.floor
         return np.asarray(offered.any(axis=1), float)

@@ -16,7 +16,7 @@ from ..core.dataset import Dataset, Histories
 from ..core.kernels import Array
 from ..core.requests import Requests, with_histories
 
-# %% ../../nbs/11_pipeline/02_columns.ipynb #ed601ebd
+# %% ../../nbs/11_pipeline/02_columns.ipynb #3a0897c8
 class Columns:
     """Which item each column of scores is for. Here column `i` is item `i`."""
 
@@ -32,7 +32,7 @@ class Columns:
         """The same columns, for scorers that are fitted on `narrow`."""
         return self
 
-    def histories(self, asked: Dataset, users: Array) -> Histories:
+    def histories(self, asked: Requests, users: Array) -> Histories:
         """The histories of these requests, as the scorers see them."""
         return asked.histories(users)
 
@@ -88,12 +88,12 @@ class LoggedColumns(Columns):
         """The same columns, for scorers that are fitted on `narrow`."""
         return replace(self, train=narrow)
 
-    def histories(self, asked: Dataset, users: Array) -> Histories:
+    def histories(self, asked: Requests, users: Array) -> Histories:
         """The histories of these requests of the replay, with columns in place of item codes."""
-        assert isinstance(asked, Requests) and self.train is not None
-        rows = asked.rows_of(users)
+        assert self.train is not None
+        rows = asked.past.rows_of(users)
         rows = replace(rows, items=self.of(rows.items))
-        own = with_histories(self.train, asked.user_ids[users], asked.askers[users], rows, asked.all_rows is None)
+        own = with_histories(self.train, asked.user_ids[users], asked.askers[users], rows)
         asked_at = np.asarray(asked.asked_at)[users]
         debuts = self.values(np.asarray(asked.debuts))
         return replace(own, asked_at=asked_at, debuts=debuts).histories()

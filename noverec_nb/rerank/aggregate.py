@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['RankingThreshold', 'MaxFlow', 'ExpectedHits', 'with_topics', 'Fusion']
 
-# %% ../../nbs/05_rerank/16_aggregate.ipynb #9d853302
-from dataclasses import dataclass, replace
+# %% ../../nbs/05_rerank/16_aggregate.ipynb #968490fb
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import check_count
+from ..core.requests import Train
 from ..metrics.genres import genre_flags
 from .greedy import Trace
 from .heuristics import in_score_order
@@ -25,7 +26,7 @@ from .intents import PM2, ByGenre, Genres, add_up_genres, tastes
 from .shared import unit_scores
 from ..scorers.factors import PLSA
 
-# %% ../../nbs/05_rerank/16_aggregate.ipynb #6611685e
+# %% ../../nbs/05_rerank/16_aggregate.ipynb #027d61ce
 def _good_enough(candidates: Lists, diversity: float | Array) -> Array:
     delta = np.reshape(diversity, (-1, 1))
     return np.asarray((unit_scores(candidates) >= 1 - delta - 1e-9) & (delta > 0))
@@ -37,7 +38,7 @@ class RankingThreshold(Reranker):
 
     reads = ("train",)
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """Good candidates by rising popularity, then the others."""
         rarity = train.population.n_users + 1 - candidates.lookup(train.popularity)
         worth = np.where(_good_enough(candidates, self.diversity), rarity, 0.0)
@@ -50,7 +51,7 @@ class MaxFlow(Reranker):
 
     reads = ("all users",)
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """One flow for each value of `diversity`."""
         if not np.ndim(self.diversity):
             return self._flow(candidates, float(self.diversity), k)
@@ -81,16 +82,16 @@ class MaxFlow(Reranker):
             keep[row, place] = maximum_flow(network, source, sink).flow[users[row], items] > 0
         return in_score_order(keep, candidates, k)
 
-# %% ../../nbs/05_rerank/16_aggregate.ipynb #1c9c2efa
+# %% ../../nbs/05_rerank/16_aggregate.ipynb #29e84050
 @dataclass(frozen=True)
 class ExpectedHits(ByGenre):
     """Prefer the genres of which the user is most likely to want one more item."""
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The genre shares of the user's history."""
         return tastes(candidates, train)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """The chance that each genre is still wanted, and each candidate's cause."""
         return 2, genre_flags(train).shape[1]
 
@@ -110,14 +111,14 @@ class ExpectedHits(ByGenre):
         for place in range(len(items)):
             out[place] /= max(state.starts[items[place] + 1] - state.starts[items[place]], 1)
 
-# %% ../../nbs/05_rerank/16_aggregate.ipynb #119b7138
+# %% ../../nbs/05_rerank/16_aggregate.ipynb #5d7ce667
 def with_topics(train: Dataset, topics: int) -> Dataset:
     """`train` with pLSA topics as its genres. An item without interactions has none."""
     model = PLSA(topics, rounds=50).fit(train)
     joint = model.item_factors_ * (train.activity @ model.user_factors(train.histories()))
     flags = (joint >= joint.max(axis=1, keepdims=True) / 2) & (train.popularity > 0)[:, None]
     names = tuple(f"topic {topic + 1}" for topic in range(topics))
-    return replace(train, features=sparse.csr_array(flags, dtype=np.float64), feature_names=names)
+    return train.described_by(sparse.csr_array(flags, dtype=np.float64), names)
 
 
 class _Topics(NamedTuple):
@@ -141,14 +142,14 @@ class Fusion(PM2):
         found = with_topics(train, self.topics)
         return _Topics(found.features, found.feature_names)
 
-    def _with_topics(self, train: Dataset) -> Dataset:
+    def _with_topics(self, train: Train) -> Train:
         topics: _Topics = self.learned(train)
-        return replace(train, features=topics.flags, feature_names=topics.names)
+        return train.described_by(topics.flags, topics.names)
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """PM-2 on the topics."""
         return super().trace(candidates, self._with_topics(train), k)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The topic with the largest part in the gain."""
         return super().reasons(lists, self._with_topics(train), trace)

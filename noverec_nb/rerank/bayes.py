@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Bayes']
 
-# %% ../../nbs/05_rerank/11_bayes.ipynb #83babcd7
+# %% ../../nbs/05_rerank/11_bayes.ipynb #52de5ec2
 from dataclasses import dataclass
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import InputError, check_choice, note
+from ..core.requests import Train
 from .shared import unit_scores
 from ..scorers.bayes import prior_factor
 
-# %% ../../nbs/05_rerank/11_bayes.ipynb #458f8a8b
+# %% ../../nbs/05_rerank/11_bayes.ipynb #bdd51ce0
 @dataclass(frozen=True)
 class Bayes(Reranker):
     """Prefer candidates that score well for this user and not for everyone. A list depends on all the others."""
@@ -43,7 +43,7 @@ class Bayes(Reranker):
         factor = prior_factor(candidates.lookup(totals), np.reshape(self.diversity, (-1, 1)))
         return np.where(listed, scores * factor, np.nan)
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """The places of the best new scores."""
         if len(candidates) == 1:
             note("Bayes compares the lists of several users, so with a single user it keeps the order.")

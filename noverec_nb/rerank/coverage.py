@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GenreCoverage', 'DUM', 'ItemCoverage', 'NeighbourCoverage', 'Submodular']
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #c3dff782
+# %% ../../nbs/05_rerank/09_coverage.ipynb #efd75871
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, count_below, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, check_share
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from ..metrics.genres import genre_flags, genre_totals
 from .greedy import Greedy, Trace, standardise
@@ -22,7 +23,7 @@ from .intents import ByGenre, Genres, add_up_genres, tastes
 from .shared import item_names, need_space, phrase
 from ..scorers.neighbours import UserKNN
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #a750feca
+# %% ../../nbs/05_rerank/09_coverage.ipynb #f927477a
 class _GenreState(NamedTuple):
     genres: Genres
     steps: Array  # What a genre's first, second, third... item adds
@@ -44,7 +45,7 @@ class GenreCoverage(ByGenre):
         """Genres, and for the prior of "category" training interactions."""
         return frozenset({"features"} if self.objective == "genre" else {"features", "train"})
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The weight of each genre."""
         if self.objective == "genre":
             return tastes(candidates, train)
@@ -53,13 +54,13 @@ class GenreCoverage(ByGenre):
         counts = genre_totals(train.histories(candidates.users), flags).toarray() + prior / max(prior.sum(), 1)
         return np.asarray(counts / np.maximum(counts.sum(axis=1, keepdims=True), 1))
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _GenreState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _GenreState:
         """Also how a genre's worth falls."""
         counts = np.arange(k + 1.0)
         steps = np.diff(np.minimum(counts, 1) if self.objective == "genre" else np.log1p(counts))
         return _GenreState(super().prepare(candidates, train, k), steps)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Per genre: its count, and what one more item adds."""
         return 3, genre_flags(train).shape[1]
 
@@ -80,20 +81,20 @@ class GenreCoverage(ByGenre):
                 worth[genre] = weights[row, genre] * state.steps[int(counts[genre])]
         add_up_genres(state.genres, items, worth, out, causes)
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #0e1d4ed1
+# %% ../../nbs/05_rerank/09_coverage.ipynb #d2589745
 @dataclass(frozen=True)
 class DUM(ByGenre):
     """Keep the order, but skip candidates whose genres have all used up their quota."""
 
     because = "there is room for more "
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The quotas."""
         delta = np.reshape(self.diversity, (-1, 1))
         length = np.minimum(candidates.lengths, k)[:, None]
         return np.asarray(np.ceil(length * (1 - delta + delta * tastes(candidates, train)) - 1e-9))
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """The room left in each genre."""
         return 2, genre_flags(train).shape[1]
 
@@ -113,7 +114,7 @@ class DUM(ByGenre):
         for place in range(len(items)):
             out[place] = 0.0 if out[place] > 0 else -np.inf
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #d7f8bcf3
+# %% ../../nbs/05_rerank/09_coverage.ipynb #4a440d75
 class _ItemState(NamedTuple):
     space: Space
     starts: Array  # User `u` has the items `targets[starts[u]:starts[u + 1]]` to cover.
@@ -200,7 +201,7 @@ class ItemCoverage(Greedy):
         """Distances, and histories unless the candidates are what is covered."""
         return frozenset({"distance"} if self.objective == "facility" else {"distance", "train"})
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _ItemState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _ItemState:
         """The items to cover for each user, their weights, and the options."""
         space = need_space(train, self.distance, "The coverage re-ranker")
         weights = None
@@ -218,7 +219,7 @@ class ItemCoverage(Greedy):
             space, starts, targets.astype(np.int32), weights, gamma, self.objective == "sha", float(self.beta)
         )
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Wide enough for the longest history."""
         return 5, 0 if self.objective == "facility" else train.activity[candidates.users].max(initial=0)
 
@@ -233,14 +234,14 @@ class ItemCoverage(Greedy):
         if state.with_distance:
             _blend_with_distance(state, items, chosen, rows, out)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The item whose coverage it raises most; for "facility" that is always itself, so the total gain."""
         if self.objective == "facility":
             return phrase("it stands in for ", trace.gain.round(1), " candidates that were not covered")
         covered = item_names(train)[np.nan_to_num(trace.cause).astype(int) - 1]
         return np.where(trace.cause > 0, phrase("it resembles ", covered, ", from the user's history"), "")
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #56805c15
+# %% ../../nbs/05_rerank/09_coverage.ipynb #247d60c7
 class _NeighbourState(NamedTuple):
     starts: Array  # User `u` has the neighbours `neighbours[starts[u]:starts[u + 1]]`.
     neighbours: Array
@@ -265,13 +266,13 @@ class NeighbourCoverage(Greedy):
         """What finds a history's neighbours."""
         return UserKNN(self.neighbours).fit(train)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _NeighbourState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _NeighbourState:
         """Each user's neighbours, and everyone's items."""
         model = self.learned(train)
         near = model.voters(train.histories(candidates.users))
         return _NeighbourState(near.indptr, near.indices, near.data, model.matrix_.indptr, model.matrix_.indices)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Neighbours by candidates."""
         return min(self.neighbours, train.population.n_users) + 1, 0
 
@@ -294,11 +295,11 @@ class NeighbourCoverage(Greedy):
             for place in range(len(items)):
                 out[place] += worth[place]
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """Whether it reaches a new neighbour."""
         return np.where(trace.gain > 0, "it is known to similar users who have none of the items above it", "")
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #0a8c9b91
+# %% ../../nbs/05_rerank/09_coverage.ipynb #eaa4a2c2
 @dataclass(frozen=True)
 class Submodular(ItemCoverage):
     """The re-ranker for any `objective` of the table above. Each reads only the options that apply to it."""
@@ -326,11 +327,11 @@ class Submodular(ItemCoverage):
         """The objective's re-ranker, fitted."""
         return self._method().fit(train)
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """Run the loop with the objective's gain."""
         method: Greedy = self.learned(train)
         return method.at(self.diversity).trace(candidates, train, k)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The objective's reasons."""
         return self._method().reasons(lists, train, trace)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['usual_novelty', 'Curiosity', 'SocialCuriosity']
 
-# %% ../../nbs/05_rerank/22_curiosity.ipynb #93d735f7
+# %% ../../nbs/05_rerank/22_curiosity.ipynb #c946a01e
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from ..core.ids import find
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count, counted, note
+from ..core.requests import Train
 from ..core.similarity import Space, mean_distance
 from ..metrics.diversity import profile_distance
 from .greedy import Trace
@@ -26,7 +27,7 @@ from .shared import phrase
 from ..scorers.neighbours import UserKNN
 from ..scorers.predictors import RatingPopularity, all_ratings
 
-# %% ../../nbs/05_rerank/22_curiosity.ipynb #3b8409ac
+# %% ../../nbs/05_rerank/22_curiosity.ipynb #a369663e
 @kernel
 def _first_sight(start: int, stop: int, space: Space, starts: Array, items: Array, out: Array) -> None:
     """Per entry of the histories: the item's mean distance to those before it."""
@@ -36,7 +37,7 @@ def _first_sight(start: int, stop: int, space: Space, starts: Array, items: Arra
             out[entry] = mean_distance(space, items[entry], items[starts[user] : entry], alike, np.nan)
 
 
-def usual_novelty(train: Dataset, users: Array | None = None) -> tuple[Array, Array]:
+def usual_novelty(train: Train, users: Array | None = None) -> tuple[Array, Array]:
     """Per user: the mean and the deviation of the novelty that their items had; NaN with fewer than two values."""
     histories = train.histories(users)
     n = len(histories.users)
@@ -56,16 +57,16 @@ class Curiosity(Pointwise):
 
     reads = ("train", "distance")
 
-    def values(self, candidates: Lists, train: Dataset) -> Array:
+    def values(self, candidates: Lists, train: Train) -> Array:
         """From 0 to 1, which is the user's usual novelty."""
         mean, deviation = (values[:, None] for values in usual_novelty(train, candidates.users))
         return np.asarray(np.exp(-(((profile_distance(candidates, train) - mean) / deviation) ** 2) / 2))
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """Whether it is within one deviation of the usual."""
         return np.where(trace.cause >= np.exp(-0.5), "it is about as new as the user's past choices were", "")
 
-# %% ../../nbs/05_rerank/22_curiosity.ipynb #c5029fcf
+# %% ../../nbs/05_rerank/22_curiosity.ipynb #e9d1aa26
 class _Surprises(NamedTuple):
     """How far each rating of some histories is above the expected one."""
 
@@ -169,7 +170,7 @@ class SocialCuriosity(Pointwise):
         note(f"No `friends` were given, so each user's {self.neighbours} most similar users stand in for them.")
         return _Society(model, surprises, span, UserKNN(self.neighbours).fit(train))
 
-    def values(self, candidates: Lists, train: Dataset) -> Array:
+    def values(self, candidates: Lists, train: Train) -> Array:
         """The mean surprise of the friends, each weighed by the user's response; 0 if it surprised none."""
         society: _Society = self.learned(train)
         histories = train.histories(candidates.users)
@@ -185,7 +186,7 @@ class SocialCuriosity(Pointwise):
         over_rows(_wonder, len(out), asking, friends, candidates.items, train.n_items, out)
         return out
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The weighted surprise."""
         who = "similar users" if self.friends is None else "friends"
         return np.where(trace.cause > 0, phrase(f"it surprised {who}, by ", trace.cause.round(2)), "")

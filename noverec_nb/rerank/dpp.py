@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['DPP', 'SSD']
 
-# %% ../../nbs/05_rerank/04_dpp.ipynb #fc5c6d98
+# %% ../../nbs/05_rerank/04_dpp.ipynb #ff0c4ab8
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from .greedy import Greedy, Trace
 from .shared import distance_reasons, need_space
@@ -63,7 +63,7 @@ def _extend(space: Space, shifted: bool, items: Array, newest: int, first: int, 
         new[place] *= unit
         spanned[place] += new[place] * new[place]
 
-# %% ../../nbs/05_rerank/04_dpp.ipynb #f5e55701
+# %% ../../nbs/05_rerank/04_dpp.ipynb #60cd4bf6
 class _DPPState(NamedTuple):
     space: Space
     shifted: bool  # Is K (1 + cosine) / 2?
@@ -86,7 +86,7 @@ class DPP(Greedy):
         if self.window == 1:
             raise InputError("`window` is 1, which holds no pair. Pass 2 or more, or 0 for the whole list.")
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _DPPState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _DPPState:
         """The item features and the options."""
         space = need_space(train, self.distance, "DPP")
         return _DPPState(space, self._shifts(space), looks_back=int(self.window - 1 if self.window else k))
@@ -94,7 +94,7 @@ class DPP(Greedy):
     def _shifts(self, space: Space) -> bool:
         return bool(space.values.min(initial=0) < 0)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """One coordinate for each rank but the last, and 1 - D."""
         return k, 0
 
@@ -111,11 +111,11 @@ class DPP(Greedy):
             room = 1 - spanned[place]
             out[place] = _log(room) + (-np.inf if room <= _FLAT else 0 * room)  # 0 * NaN keeps the NaN.
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance, max(self.window - 1, 0))
 
-# %% ../../nbs/05_rerank/04_dpp.ipynb #95962882
+# %% ../../nbs/05_rerank/04_dpp.ipynb #228da2a5
 class _SSDState(NamedTuple):
     space: Space
     window: int
@@ -136,11 +136,11 @@ class SSD(Greedy):
         super().__post_init__()
         check_count("window", self.window)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _SSDState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _SSDState:
         """The item features and the options."""
         return _SSDState(need_space(train, "cosine", "SSD"), int(self.window), bool(self.stable))
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """One coordinate for each rank but the last, the list's volume, and 1 - D."""
         return k + 1, 0
 
@@ -165,6 +165,6 @@ class SSD(Greedy):
             room = 1 - spanned[place]
             out[place] = 0.0 if room <= _FLAT else volume[0] * np.sqrt(2 * room)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, "cosine", self.window if self.window < lists.items.shape[1] else 0)

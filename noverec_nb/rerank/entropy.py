@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['item_directions', 'Entropy']
 
-# %% ../../nbs/05_rerank/10_entropy.ipynb #6e991643
+# %% ../../nbs/05_rerank/10_entropy.ipynb #f66b61d6
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
@@ -16,11 +16,12 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel, subkernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_count
+from ..core.requests import Train
 from .greedy import Greedy, Trace
 from .shared import phrase
 from ..scorers.svd import SVD
 
-# %% ../../nbs/05_rerank/10_entropy.ipynb #63317945
+# %% ../../nbs/05_rerank/10_entropy.ipynb #47d08206
 def item_directions(train: Dataset, factors: int) -> Array:
     """Items by factors: unit vectors, or 0 for an item that the leading factors leave out."""
     model = SVD(factors).fit(train)
@@ -81,12 +82,12 @@ class Entropy(Greedy):
             raise InputError(f"`vectors` must be a finite matrix with a row for each of the {train.n_items} items.")
         return np.ascontiguousarray(np.divide(vectors, self.sigma), float)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """The item vectors and the histories."""
         histories = train.histories(candidates.users)
         return _State(self.learned(train), histories.starts, histories.items)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """A^-1, its last update, and each candidate's x^T A^-1 x."""
         n = self.factors if self.vectors is None else np.shape(self.vectors)[1]
         return n + 2, n
@@ -113,7 +114,7 @@ class Entropy(Greedy):
         for place in range(len(items)):
             out[place] = np.log1p(spread[place]) / 2
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The gain, in bits."""
         bits = phrase("its rating would tell ", (trace.gain / np.log(2)).round(2), " bits about the user's taste")
         return np.where(trace.gain > 0, bits, "")

@@ -5,19 +5,19 @@
 # %% auto #0
 __all__ = ['explain']
 
-# %% ../../nbs/05_rerank/13_explain.ipynb #98cea990
+# %% ../../nbs/05_rerank/13_explain.ipynb #ddda6432
 import numpy as np
 import pandas as pd
 
-from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists
+from ..core.requests import Train
 from .greedy import Greedy, Trace
 from .shared import item_names, phrase
 
-# %% ../../nbs/05_rerank/13_explain.ipynb #60038e2e
+# %% ../../nbs/05_rerank/13_explain.ipynb #cd7414a2
 def _first_remaining(places: Array, n_candidates: int) -> Array:
     """Users by ranks: the place of the first candidate that was not taken at a rank above."""
     k = places.shape[1]
@@ -44,7 +44,7 @@ def _sentences(rank: Array, place: Array, first: Array, displaced: Array, clause
     return phrase(opening, ending, ".").astype(object)
 
 
-def explain(reranker: Reranker, candidates: Lists, train: Dataset, k: int = 10) -> pd.DataFrame:
+def explain(reranker: Reranker, candidates: Lists, train: Train, k: int = 10) -> pd.DataFrame:
     """Re-rank `candidates`, and give one row for each listed item that says why it is there."""
     reranker = reranker.fitted(train)
     lists = reranker(candidates, train, k)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['item_factors', 'user_tastes', 'FactorRanker', 'learn_set_weights', 'DiversifiedCF', 'PairwiseModel', 'Pairwise']
 
-# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #6adf5d8f
+# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #cf537765
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,18 +15,19 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, kernel
 from ..core.lists import Lists
 from ..core.messages import check_count
+from ..core.requests import Train
 from ..core.similarity import Space, mean_distance
 from .relational import LENGTH, Examples, Learned, LearnedState
 from ..scorers.svd import SVD
 
-# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #06f9babe
+# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #b6c3d4e0
 def item_factors(known: Dataset, factors: int) -> Array:
     """Items by factors, scaled so that the item of a typical interaction has length 1."""
     vectors = SVD(factors).fit(known).item_factors_
     return np.asarray(vectors / np.sqrt(known.popularity @ (vectors**2).sum(axis=1) / len(known)))
 
 
-def user_tastes(train: Dataset, users: Array, vectors: Array) -> Array:
+def user_tastes(train: Train, users: Array, vectors: Array) -> Array:
     """`users` by factors: unit vectors, or 0 without a history."""
     sums = train.matrix[users] @ vectors
     return np.asarray(sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-9))
@@ -44,7 +45,7 @@ class FactorRanker(Learned):
         check_count("factors", self.factors)
         check_count("epochs", self.epochs, least=0)
 
-# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #e7335ad5
+# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #689e2e6d
 @kernel
 def _set_gains(x: Array, taste: Array, w: Array, size: int, items: Array, newest: int, gains: Array) -> None:
     """Keep `gains` at what each item adds to the score of a set of `size`, times `size`. Start with `newest` -1."""
@@ -141,7 +142,7 @@ class DiversifiedCF(FactorRanker):
         vectors = item_factors(examples.known, self.factors)
         return vectors, learn_set_weights(examples, vectors, self.epochs, self.seed)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _SetState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _SetState:
         """Also each user's taste, from the whole history."""
         vectors, weights = self.learned(train)
         return _SetState(vectors, user_tastes(train, candidates.users, vectors), weights)
@@ -155,7 +156,7 @@ class DiversifiedCF(FactorRanker):
         for place in range(len(items)):
             out[place] = gains[place]
 
-# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #6c0016bb
+# %% ../../nbs/05_rerank/18_factor_rankers.ipynb #1af0a9ce
 class _Learning(NamedTuple):
     """What the steps change."""
 
@@ -232,7 +233,7 @@ class Pairwise(FactorRanker):
         """The item factors, and what sets each user apart; nothing for a user without an example."""
         return _fit_pairs(train, self)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> LearnedState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> LearnedState:
         """Of the four weights on distances, only that on the mean is used."""
         vectors, shifts, likings, start = self.learned(train)
         owners = train.owners[candidates.users]

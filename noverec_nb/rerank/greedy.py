@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SCALES', 'Gain', 'standardise', 'stretch', 'Trace', 'Greedy']
 
-# %% ../../nbs/05_rerank/02_greedy.ipynb #514c32d3
+# %% ../../nbs/05_rerank/02_greedy.ipynb #eb3ae5a7
 import hashlib
 import inspect
 import sys
@@ -18,12 +18,12 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numba.extending import is_jitted, register_jitable
 
-from ..core.dataset import Dataset
 from ..core.interfaces import Reranker
 from ..core.kernels import LEAN, Array, inner_kernel, kernel, over_rows, subkernel
 from ..core.limits import Limits, closed_places
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..core.requests import Train
 from ..core.scaling import tame
 from .shared import need_train, phrase
 
@@ -166,7 +166,7 @@ def _rescale(given: Array, scale: int, scores: Array, relevance: Array) -> None:
         for place in range(len(scores)):
             relevance[place] = scores[place]
 
-# %% ../../nbs/05_rerank/02_greedy.ipynb #6d24eaa6
+# %% ../../nbs/05_rerank/02_greedy.ipynb #a6498e5c
 Gain = Callable[[Any, int, Array, Array, Array, Array, Array], None]
 
 
@@ -281,15 +281,15 @@ class Greedy(Reranker):
     def gain(state: Any, row: int, items: Array, scores: Array, chosen: Array, work: Array, out: Array) -> None:
         """Write each candidate's gain into `out`; see the table above."""
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> Any:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> Any:
         """The `state` of `gain`: by default `train`. A compiled gain needs arrays, numbers or tuples of them."""
         return train
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """The shape of `work`. It is widened to one column for each candidate."""
         return 1, 0
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """Run the loop, and keep the terms behind each choice."""
         if "train" in self.needs:
             need_train(train, type(self).__name__)
@@ -306,10 +306,10 @@ class Greedy(Reranker):
         over_rows(_loop(self.gain, self.compiled), len(candidates), state, job, candidates.limits, trace)
         return trace
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """The places that the loop picks."""
         return self.trace(candidates, train, k).places
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """Users by ranks: what each item of the re-ranked `lists` adds, as a clause; "" if there is nothing to say."""
         return np.where(trace.diversity > 0, phrase("its gain is ", trace.gain.round(3)), "")

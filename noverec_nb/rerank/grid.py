@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cells', 'Grid', 'GridDiversity', 'AttendedRelevance']
 
-# %% ../../nbs/05_rerank/21_grid.ipynb #52688257
+# %% ../../nbs/05_rerank/21_grid.ipynb #6568ebdf
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_count
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from ..metrics.accuracy import Accuracy
 from .greedy import Greedy, Trace
@@ -39,7 +40,7 @@ def _steps(n: int, rows: int, columns: int) -> Array:
     page, row, column = (place[:, None] - place for place in cells(n, rows, columns))
     return np.where(page == 0, np.hypot(row, column), np.inf)
 
-# %% ../../nbs/05_rerank/21_grid.ipynb #059518d3
+# %% ../../nbs/05_rerank/21_grid.ipynb #bfaf44ab
 class _State(NamedTuple):
     space: Space
     adjacent: Array  # Ranks by ranks: do their cells share an edge?
@@ -55,7 +56,7 @@ class Grid(Greedy):
     compiled = True
     reads = ("distance",)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """The item features, and which ranks are adjacent."""
         return _State(need_space(train, self.distance, "Grid"), _steps(k, self.rows, self.columns) == 1)
 
@@ -73,7 +74,7 @@ class Grid(Greedy):
                     out[place] = distance if first or distance < out[place] else out[place]
                 first = False
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The distance to the nearest neighbour so far."""
         clause = phrase("it is at distance ", trace.gain.round(2), " or more from the tiles above it and to its left")
         return np.where(trace.gain > 0, clause, "")
@@ -84,7 +85,7 @@ class Grid(Greedy):
         page, row, column = cells(lists.items.shape[1], self.rows, self.columns)[:, frame["rank"] - 1] + 1
         return frame.assign(page=page, row=row, column=column)
 
-# %% ../../nbs/05_rerank/21_grid.ipynb #5f5171a3
+# %% ../../nbs/05_rerank/21_grid.ipynb #9d46536b
 @dataclass(frozen=True)
 class GridDiversity(Metric):
     """Mean distance between nearby cells, from 0 (all alike) to 1 (nothing shared); NaN without a pair."""
@@ -100,7 +101,7 @@ class GridDiversity(Metric):
         """Item features, or training interactions in their place."""
         return frozenset({"distance"})
 
-    def measure(self, lists: Lists, train: Dataset, test: Dataset) -> Array:
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
         """One value per user."""
         check_choice("weights", self.weights, ["edge", "decay"])
         steps = _steps(lists.items.shape[1], self.rows, self.columns)

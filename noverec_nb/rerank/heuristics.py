@@ -6,7 +6,7 @@
 __all__ = ['in_score_order', 'TopicDiversification', 'BoundedGreedy', 'candidate_distances', 'SetWise', 'Swap', 'Threshold',
            'CoverTree', 'best_on_sphere', 'TrustRegion']
 
-# %% ../../nbs/05_rerank/15_heuristics.ipynb #1a0fe10f
+# %% ../../nbs/05_rerank/15_heuristics.ipynb #3cacbd9d
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
@@ -19,6 +19,7 @@ from ..core.interfaces import Reranker
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count
+from ..core.requests import Train
 from ..core.similarity import Space, feature_space, similarities
 from .greedy import Greedy, Trace
 from .shared import distance_reasons, need_space, need_train, unit_scores
@@ -33,7 +34,7 @@ def in_score_order(keep: Array, candidates: Lists, k: int) -> Array:
     keep = keep | (spare & (spare.cumsum(axis=1) <= k - keep.sum(axis=1, keepdims=True)))
     return top_k(np.where(keep, 0.0, -np.inf), k)[0]
 
-# %% ../../nbs/05_rerank/15_heuristics.ipynb #35406f2e
+# %% ../../nbs/05_rerank/15_heuristics.ipynb #2574ed3a
 class _State(NamedTuple):
     space: Space
     by_rank: bool  # Is the gain minus a rank, and not a logarithm?
@@ -57,15 +58,15 @@ class TopicDiversification(Greedy):
         """The candidates with the first term of the objective as their scores: here, minus the input rank."""
         return replace(candidates, scores=-np.cumsum(np.ones(candidates.items.shape), axis=1))
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """Run the loop on the rescored candidates."""
         return super().trace(self.rescored(candidates, k), train, k)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """The item features, and whether the gain is a rank."""
         return _State(need_space(train, self.distance, type(self).__name__), self.by_rank)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Each candidate's summed distance, the number of its terms, and the mean."""
         return 3, 0
 
@@ -93,7 +94,7 @@ class TopicDiversification(Greedy):
             else:
                 out[place] = np.log(mean[place]) if mean[place] > 0 else -np.inf
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance)
 
@@ -118,13 +119,13 @@ class BoundedGreedy(TopicDiversification):
         """The first candidates, with the logarithm of their scaled scores."""
         return replace(candidates, scores=np.log(np.maximum(unit_scores(candidates), 1e-300))).top(self.bound * k)
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """At rank 1 there is no distance yet, which does not rule the candidates out."""
         trace = super().trace(candidates, train, k)
         trace.gain[:, 0] = np.where(trace.places[:, 0] >= 0, 0.0, np.nan)
         return trace
 
-# %% ../../nbs/05_rerank/15_heuristics.ipynb #d66737e3
+# %% ../../nbs/05_rerank/15_heuristics.ipynb #565228b3
 @kernel
 def _all_similarities(space: Space, items: Array, lengths: Array, out: Array) -> None:
     for row in range(len(items)):
@@ -143,7 +144,7 @@ def _voters(train: Dataset) -> sparse.csr_array:
     return sparse.csr_array(sparse.csr_array(ItemKNN(100).fit(train).similarity_).T > 0, dtype=np.float32)
 
 
-def _explanation_overlaps(candidates: Lists, train: Dataset, voters: sparse.csr_array) -> Array:
+def _explanation_overlaps(candidates: Lists, train: Train, voters: sparse.csr_array) -> Array:
     n, width = candidates.items.shape
     why = voters[candidates.items.ravel()].multiply(train.matrix[candidates.users.repeat(width)])
     why = why.tocoo()
@@ -167,7 +168,7 @@ def _learn_distance(train: Dataset, distance: str) -> Any:
     return _rating_columns(train) if distance == "pearson" else _voters(train)
 
 
-def candidate_distances(candidates: Lists, train: Dataset, distance: str = "cosine", learned: Any = None) -> Array:
+def candidate_distances(candidates: Lists, train: Train, distance: str = "cosine", learned: Any = None) -> Array:
     """Users by ranks by ranks: the distance between every two candidates; NaN for padding and where it is unknown."""
     learned = _learn_distance(train.population, distance) if learned is None else learned
     if distance == "explanation":
@@ -202,7 +203,7 @@ class SetWise(Reranker):
     def pick(self, candidates: Lists, apart: Array, delta: Array, k: int) -> Array:
         """The chosen places for one block of users, given their distances and each one's `diversity`."""
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """Work on blocks of users whose distances take about 8 MB."""
         delta = np.full(len(candidates), self.diversity, float)
         size = 1 + 10**6 // candidates.items.shape[1] ** 2

@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = ['genre_names', 'Genres', 'ByGenre', 'add_up_genres', 'tastes', 'XQuAD', 'IASelect', 'RxQuAD', 'PM2']
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #ed4f093a
+# %% ../../nbs/05_rerank/06_intents.ipynb #74c577f7
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share, note
+from ..core.requests import Train
 from ..metrics.genres import by_blocks, genre_chances, genre_flags, genre_shares
 from .greedy import Greedy, Trace, stretch
 from .shared import phrase
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #1c3aadef
-def genre_names(train: Dataset, cause: Array) -> Array:
+# %% ../../nbs/05_rerank/06_intents.ipynb #0a455687
+def genre_names(train: Train, cause: Array) -> Array:
     """The name of the genre in each `cause`, which counts genres from 1; "" for 0 and NaN."""
-    names = train.feature_names or [f"genre {genre}" for genre in range(genre_flags(train).shape[1])]
+    names = train.population.feature_names or [f"genre {genre}" for genre in range(genre_flags(train).shape[1])]
     return np.asarray(phrase(["", *names])[np.nan_to_num(cause).astype(int)])
 
 
@@ -44,16 +44,16 @@ class ByGenre(Greedy):
     because: ClassVar[str] = "it serves the taste for "  # The words before the genre in `reasons`
 
     @abstractmethod
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """Users by genres: how much of each genre the user's list should have."""
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> Any:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> Any:
         """The `Genres`. A subclass may wrap them in a state of its own."""
         flags = genre_flags(train)
         wanted = np.ascontiguousarray(self.wanted(candidates, train, k))
         return Genres(flags.indptr.astype(np.uint32), flags.indices.astype(np.uint32), wanted)
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """Run the loop on one block of users at a time."""
         diversity = np.full(len(candidates), self.diversity, float)
 
@@ -64,7 +64,7 @@ class ByGenre(Greedy):
         places, *terms = np.moveaxis(by_blocks(of_block, candidates, train), 2, 0)
         return Trace(places.astype(np.int32), *terms)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The genre with the largest part in the gain."""
         return np.where(trace.cause > 0, phrase(self.because, genre_names(train, trace.cause)), "")
 
@@ -84,13 +84,13 @@ def add_up_genres(genres: Genres, items: Array, worth: Array, out: Array, causes
         causes[place] = cause
 
 
-def tastes(candidates: Lists, train: Dataset) -> Array:
+def tastes(candidates: Lists, train: Train) -> Array:
     """Users by genres: p(g|u), which is the same for every genre without a history."""
     if not len(train.population):
         note("There are no training interactions, so every genre counts as equally wanted.")
     return genre_shares(train, candidates.users)
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #961a916e
+# %% ../../nbs/05_rerank/06_intents.ipynb #9b3a3438
 _SHARE, _SPLIT, _RELEVANCE = range(3)
 
 
@@ -167,11 +167,11 @@ class XQuAD(ByGenre):
         """The one number that tunes `gain`: here, stop."""
         return 1.0
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The genre shares of the user's history."""
         return tastes(candidates, train)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """Also how to find P(i|g)."""
         raw = (self.scores or self.scale) == "raw"
         most = 1 if self.form == _SPLIT else np.inf
@@ -180,7 +180,7 @@ class XQuAD(ByGenre):
             raise InputError(f"{type(self).__name__} needs raw scores {span}. Pass `scores=minmax` to rescale them.")
         return _State(super().prepare(candidates, train, k), self.form, raw, float(self.strength))
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Wide enough for all genres, and for all genres of all candidates of one user."""
         flags = genre_flags(train)
         return 5, max(flags.shape[1], candidates.lookup(np.diff(flags.indptr), 0).sum(axis=1).max(initial=0))
@@ -226,7 +226,7 @@ class RxQuAD(XQuAD):
         """The option `stop`."""
         return self.stop
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #f2862bbf
+# %% ../../nbs/05_rerank/06_intents.ipynb #8c6a06ec
 @inner_kernel
 def _share_seat(genres: Array, chances: Array, seats: Array) -> None:
     """Share one seat among an item's `genres`, in proportion to their `chances`."""
@@ -256,7 +256,7 @@ class PM2(XQuAD):
         """The option `focus`."""
         return self.focus
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The votes."""
         return genre_chances(train, candidates.users, self.alpha)
 

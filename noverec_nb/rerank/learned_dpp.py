@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ParametricDPP', 'learn_network', 'LearnedDPP']
 
-# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #89c16844
+# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #cb37c028
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, needs_extra
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from .dpp import DPP
 from .greedy import Greedy, Trace
@@ -26,7 +27,7 @@ from .shared import distance_reasons, need_space, unit_scores
 from ..scorers.dpp_kernels import DPP_LEARNERS, BasketDPP
 from ..scorers.linear import unit_rows
 
-# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #335e44c6
+# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #c9f71028
 class _State(NamedTuple):
     space: Space
     strengths: Array  # Per user: a
@@ -52,7 +53,7 @@ class ParametricDPP(Greedy):
         if not isinstance(self.sigma, Real) or not 0 < float(self.sigma) < np.inf:
             raise InputError(f"`sigma` is {self.sigma!r}. Pass a number above 0.")
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """The objective is half of ln q² plus half of the gain, which is the rest of the change in ln det."""
         if self.scale == "raw" and (candidates.scores <= 0).any():
             raise InputError("ParametricDPP needs raw scores above 0. Drop `scale=raw` to rescale them.")
@@ -62,7 +63,7 @@ class ParametricDPP(Greedy):
         halved = _Halved(0.5, "raw", self.sigma, self.window, self.distance, strength)
         return Greedy.trace(halved, replace(candidates, scores=scores), train, k)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """One coordinate for each rank but the last, and the part of each candidate that the list spans."""
         return k, 0
 
@@ -87,7 +88,7 @@ class ParametricDPP(Greedy):
         for place in range(len(items)):
             out[place] = -np.inf if spanned[place] >= 1 - 1e-10 else np.log1p(-spanned[place])
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance)
 
@@ -98,7 +99,7 @@ class _Halved(ParametricDPP):
 
     strength: Array | None = None
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         space = need_space(train, self.distance, "ParametricDPP")
         return _State(space, np.asarray(self.strength), float(self.sigma), int(self.window or k))
 
@@ -157,7 +158,7 @@ def learn_network(examples: Examples, steps: int = 100, seed: int = 0) -> tuple[
     vectors = _embed(layers, inputs) * (np.diff(features.indptr) > 0)[:, None]
     return vectors, float(_likelihood(layers, inputs, examples.rows(np.arange(min(n, 2000))))) if n else np.nan
 
-# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #7f964862
+# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #1395e098
 def _with_kernel(train: Dataset, learner: str, items: int | None, rounds: int | None, seed: int) -> Dataset:
     if learner == "deep":
         vectors = learn_network(make_examples(train, target=0.0, seed=seed), 100 if rounds is None else rounds, seed)[0]
@@ -165,7 +166,7 @@ def _with_kernel(train: Dataset, learner: str, items: int | None, rounds: int | 
         model = BasketDPP(learner, items, rounds=20 if rounds is None else rounds, seed=seed).fit(train)
         # Side by side, the samples give the sum of their kernels.
         vectors = np.pad(np.hstack(model.samples_), [(0, 1), (0, 0)])[model.codes_]
-    return replace(train, features=sparse.csr_array(vectors), feature_names=())
+    return train.described_by(sparse.csr_array(vectors))
 
 
 @dataclass(frozen=True)
@@ -189,13 +190,13 @@ class LearnedDPP(DPP):
         """`train` with the learned vectors as its item features."""
         return _with_kernel(train, self.learner, self.items, self.rounds, self.seed)
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """The DPP re-ranker on the learned vectors."""
         return super().trace(candidates, self.learned(train), k)
 
     def _shifts(self, space: Space) -> bool:
         return False  # The cosine is the kernel itself, even where it is negative.
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above under the learned kernel, and its distance."""
         return super().reasons(lists, self.learned(train), trace)

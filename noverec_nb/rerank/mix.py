@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['Binomial', 'Calibrated']
 
-# %% ../../nbs/05_rerank/08_mix.ipynb #e63b0ae1
+# %% ../../nbs/05_rerank/08_mix.ipynb #c1a11bc9
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.kernels import Array, inner_kernel, subkernel
 from ..core.lists import Lists
 from ..core.messages import check_choice, check_share
+from ..core.requests import Train
 from ..metrics.genres import genre_chances, genre_flags, genres_in_use, spread_shares
 from .intents import ByGenre, Genres
 
-# %% ../../nbs/05_rerank/08_mix.ipynb #931ae5f2
+# %% ../../nbs/05_rerank/08_mix.ipynb #f4ed1d18
 _LOG_ZERO = -1e6  # Stands for the logarithm of 0, so that it can be subtracted again.
 
 
@@ -132,11 +132,11 @@ class Binomial(ByGenre):
         check_share("alpha", self.alpha)
         check_choice("part", self.part, ["diversity", "coverage", "nonredundancy"])
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The chance p_g of each genre."""
         return genre_chances(train, candidates.users, self.alpha)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """Also `k`, the number of genres, and which factors count."""
         return _State(
             super().prepare(candidates, train, k),
@@ -146,7 +146,7 @@ class Binomial(ByGenre):
             with_redundancy=self.part != "coverage",
         )
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Four rows of `_Factors`, one of `_Sums`, and the causes."""
         return 6, max(4, genre_flags(train).shape[1])
 
@@ -169,7 +169,7 @@ class Binomial(ByGenre):
             then, causes[place] = _with_item(sums, state.genres, row, items[place], factors)
             out[place] = _binomial_value(then, state)
 
-# %% ../../nbs/05_rerank/08_mix.ipynb #2a1e2d6d
+# %% ../../nbs/05_rerank/08_mix.ipynb #2c5f0239
 @subkernel
 def _divergence(mix: Array, held: Array, n_items: float) -> float:
     """The divergence of a list of `n_items` that holds the weight `held` of each genre."""
@@ -207,11 +207,11 @@ class Calibrated(ByGenre):
     reads = ("features", "train")
     because = "the list is short of "
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The mix P."""
         return spread_shares(train, candidates.users, self.weights)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Each genre's weight in the list, the number of listed items that have a genre, and the causes."""
         return 3, genre_flags(train).shape[1]
 

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['MMR', 'MaxSum']
 
-# %% ../../nbs/05_rerank/03_mmr.ipynb #e9dee87c
+# %% ../../nbs/05_rerank/03_mmr.ipynb #6a0b625d
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from .greedy import Greedy, Trace
 from .shared import distance_reasons, need_space
 
-# %% ../../nbs/05_rerank/03_mmr.ipynb #ebef13ab
+# %% ../../nbs/05_rerank/03_mmr.ipynb #ba073571
 class _State(NamedTuple):
     space: Space
     add: bool  # Add the distances up, in place of taking the least?
@@ -39,12 +39,12 @@ class MMR(Greedy):
         super().__post_init__()
         check_choice("aggregate", self.aggregate, ["min", "mean", "sum"])
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """The item features, and how to combine distances."""
         space = need_space(train, self.distance, type(self).__name__)
         return _State(space, add=self.aggregate != "min", average=self.aggregate == "mean")
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Each candidate's running minimum or sum, and the number of listed items with features."""
         return 2, 0
 
@@ -66,7 +66,7 @@ class MMR(Greedy):
         for place in range(len(items)):
             out[place] = so_far[place] * weight
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance)
 

@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = ['Pointwise', 'Novelty']
 
-# %% ../../nbs/05_rerank/05_novelty.ipynb #0724b11e
+# %% ../../nbs/05_rerank/05_novelty.ipynb #a8ca8194
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice
+from ..core.requests import Train
 from ..metrics.diversity import list_distance, profile_distance
 from ..metrics.novelty import free_discovery, inverse_popularity, popularity_complement
 from ..metrics.repeats import had_before
 from .greedy import Greedy, Trace, standardise
 from .shared import need_space, phrase
 
-# %% ../../nbs/05_rerank/05_novelty.ipynb #8182a7ac
+# %% ../../nbs/05_rerank/05_novelty.ipynb #5e85e6df
 class _State(NamedTuple):
     values: Array  # Users by ranks
     standardised: bool
@@ -36,16 +36,16 @@ class Pointwise(Greedy):
     once = True
 
     @abstractmethod
-    def values(self, candidates: Lists, train: Dataset) -> Array:
+    def values(self, candidates: Lists, train: Train) -> Array:
         """Users by ranks: each candidate's gain. NaN counts as the least of the user's values."""
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """The values, and whether to standardise them."""
         values = np.where(candidates.items >= 0, self.values(candidates, train), np.nan).astype(float)
         least = np.nan_to_num(np.fmin.reduce(values, axis=1, keepdims=True, initial=np.nan))
         return _State(np.ascontiguousarray(np.where(np.isnan(values), least, values)), self.scale == "z")
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """The gains, and the values behind them."""
         return 2, 0
 
@@ -62,7 +62,7 @@ class Pointwise(Greedy):
         for place in range(len(items)):
             out[place] = gains[place]
 
-# %% ../../nbs/05_rerank/05_novelty.ipynb #1182e5f4
+# %% ../../nbs/05_rerank/05_novelty.ipynb #9bb1a052
 _BY_POPULARITY = {"pc": popularity_complement, "fd": free_discovery, "ip": inverse_popularity}
 
 
@@ -82,7 +82,7 @@ class Novelty(Pointwise):
         """Training interactions, distances or both."""
         return frozenset({"pd": ["train", "distance"], "mono": ["distance"]}.get(self.measure, ["train"]))
 
-    def values(self, candidates: Lists, train: Dataset) -> Array:
+    def values(self, candidates: Lists, train: Train) -> Array:
         """Each candidate's novelty."""
         if self.measure == "new":
             return np.asarray(1.0 - had_before(candidates, train))
@@ -94,7 +94,7 @@ class Novelty(Pointwise):
             return profile_distance(candidates, train, self.distance)
         return _BY_POPULARITY[self.measure](candidates, train)
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The item's popularity, or its mean distance."""
         if self.measure in _BY_POPULARITY:
             return phrase(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['profile_entropy', 'profile_ild', 'Everyone', 'Personal']
 
-# %% ../../nbs/05_rerank/14_personal.ipynb #d3f80198
+# %% ../../nbs/05_rerank/14_personal.ipynb #e37ef103
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -17,14 +17,15 @@ from ..core.interfaces import Reranker, average
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, note
+from ..core.requests import Train
 from ..metrics.diversity import ILD
 from ..metrics.genres import genre_flags, genre_totals, genres_in_use
 from .greedy import Greedy, Trace
 from ..scorers.linear import unit_rows
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/05_rerank/14_personal.ipynb #a75928f3
-def profile_entropy(train: Dataset, users: Array | None = None) -> Array:
+# %% ../../nbs/05_rerank/14_personal.ipynb #b5383d6f
+def profile_entropy(train: Train, users: Array | None = None) -> Array:
     """Per user: from 0 (one genre) to 1 (all genres evenly); NaN without a genre in the history."""
     counts = genre_totals(train.histories(users), genre_flags(train)).tocoo()
     totals = np.bincount(counts.row, counts.data, counts.shape[0])
@@ -33,9 +34,9 @@ def profile_entropy(train: Dataset, users: Array | None = None) -> Array:
     return np.where(totals > 0, entropy / np.log(max(genres_in_use(train).sum(), 2)), np.nan)
 
 
-def profile_ild(train: Dataset, users: Array | None = None) -> Array:
+def profile_ild(train: Train, users: Array | None = None) -> Array:
     """Per user: the mean cosine distance within the history; NaN without a pair of items that have features."""
-    vectors = sparse.csr_array(unit_rows(train.item_vectors), dtype=np.float64)
+    vectors = sparse.csr_array(unit_rows(train.population.item_vectors), dtype=np.float64)
     seen = train.histories(users).matrix()
     sizes = seen @ (np.diff(vectors.indptr) > 0)
     own = seen @ vectors.power(2).sum(axis=1)
@@ -44,8 +45,8 @@ def profile_ild(train: Dataset, users: Array | None = None) -> Array:
     alike = np.concatenate([(seen[block] @ vectors).power(2).sum(axis=1) for block in blocks])
     return np.asarray(1 - (alike - own) / np.where(sizes > 1, sizes * (sizes - 1.0), np.nan))
 
-# %% ../../nbs/05_rerank/14_personal.ipynb #51ba4a6d
-def _propensities(train: Dataset, users: Array | None, by: str) -> Array:
+# %% ../../nbs/05_rerank/14_personal.ipynb #684c9bf7
+def _propensities(train: Train, users: Array | None, by: str) -> Array:
     return profile_entropy(train, users) if by == "entropy" else profile_ild(train, users)
 
 
@@ -112,7 +113,7 @@ class Personal(Greedy):
         values = values if by == "match" else _shrunk(values, train.activity, mean)
         return Everyone(self.wrapped(0.0).fit(train), by, mean, values)
 
-    def _own(self, everyone: Everyone, train: Dataset, users: Array) -> Array:
+    def _own(self, everyone: Everyone, train: Train, users: Array) -> Array:
         """These users' propensities; under `shuffle`, those of other users."""
         if self.shuffle:
             dealt = np.append(everyone.values, np.nan)
@@ -122,7 +123,7 @@ class Personal(Greedy):
         values = _propensities(train, users, everyone.by)
         return values if self.by == "match" else _shrunk(values, train.activity[users], everyone.mean)
 
-    def diversities(self, candidates: Lists, train: Dataset, k: int = 10) -> Array:
+    def diversities(self, candidates: Lists, train: Train, k: int = 10) -> Array:
         """The `diversity` of each row of `candidates`."""
         everyone = self.learned(train)
         own = self._own(everyone, train, candidates.users)
@@ -143,7 +144,7 @@ class Personal(Greedy):
     def gain(state: Any, row: int, items: Array, scores: Array, chosen: Array, work: Array, out: Array) -> None:
         """Not called: `trace` runs the wrapped re-ranker, which has the gain."""
 
-    def trace(self, candidates: Lists, train: Dataset, k: int) -> Trace:
+    def trace(self, candidates: Lists, train: Train, k: int) -> Trace:
         """That of the wrapped re-ranker; if it is not greedy, its places without any terms."""
         fitted = self.fitted(train)
         diversities = fitted.diversities(candidates, train, k) if len(candidates) else 0.0
@@ -152,7 +153,7 @@ class Personal(Greedy):
             return reranker.trace(candidates, train, k)
         return Trace.of_places(reranker.choose(candidates, train, k))
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """Those of the wrapped re-ranker."""
         reranker = self.learned(train).reranker
         return reranker.reasons(lists, train, trace) if isinstance(reranker, Greedy) else np.full(lists.items.shape, "")

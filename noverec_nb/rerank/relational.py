@@ -6,7 +6,7 @@
 __all__ = ['LENGTH', 'FEATURES', 'UNTRAINED', 'DRAW', 'Examples', 'make_examples', 'standard_scores', 'own_features', 'Distances',
            'Walk', 'walk', 'alpha_gains', 'ascend', 'learn_weights', 'LearnedState', 'Learned', 'Relational']
 
-# %% ../../nbs/05_rerank/17_relational.ipynb #197badf0
+# %% ../../nbs/05_rerank/17_relational.ipynb #18d10159
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from ..core.dataset import Dataset
 from ..core.kernels import Array, in_parallel, inner_kernel, kernel, over_rows
 from ..core.lists import Lists, pick, stack, top_k
 from ..core.messages import InputError, check_choice, check_count, check_share, note
+from ..core.requests import Train
 from ..core.similarity import Space, similarities
 from ..metrics.accuracy import locate
 from ..metrics.diversity import profile_distance
@@ -29,7 +30,7 @@ from .shared import distance_reasons, need_train, unit_scores
 from ..scorers.names import get_scorer
 from ..scorers.recommend import recommend_block, user_blocks
 
-# %% ../../nbs/05_rerank/17_relational.ipynb #69d59ee4
+# %% ../../nbs/05_rerank/17_relational.ipynb #d6c5982c
 LENGTH = 10  # Of a target list
 
 
@@ -54,7 +55,7 @@ def _hide_some(train: Dataset, seed: int) -> Array:
     return np.asarray(hide & (n_known[train.users] > 0))
 
 
-def _target_lists(pool: Lists, ratings: Array, train: Dataset, diversity: float) -> Array:
+def _target_lists(pool: Lists, ratings: Array, train: Train, diversity: float) -> Array:
     """Users by `LENGTH`: the places of the pool's hits, ordered by MMR. `ratings` is -inf for other places."""
     places, scores = top_k(ratings, 100)
     liked = replace(pool, items=pick(pool.items, places, -1), scores=scores)
@@ -76,7 +77,7 @@ def make_examples(train: Dataset, model: str = "itemknn", target: float = 0.5, s
         note(f"{train.name} has too few interactions to learn from, so the re-ranker is untrained.")
     return Examples(known, pool, found >= 0, targets).rows(np.flatnonzero(targets[:, 0] >= 0))
 
-# %% ../../nbs/05_rerank/17_relational.ipynb #8a442083
+# %% ../../nbs/05_rerank/17_relational.ipynb #641811dc
 FEATURES = (
     *("score", "log popularity", "distance from the history"),
     *("least distance to S", "mean distance to S", "least user distance to S", "mean user distance to S"),
@@ -93,7 +94,7 @@ def standard_scores(candidates: Lists, values: Array) -> Array:
     return np.asarray(centred / np.maximum(np.sqrt((centred**2).sum(axis=1, keepdims=True) / count), 1e-9))
 
 
-def own_features(candidates: Lists, train: Dataset) -> Array:
+def own_features(candidates: Lists, train: Train) -> Array:
     """Users by ranks by the three features that do not depend on the list."""
     popularity = candidates.lookup(np.log1p(train.popularity))
     distance = profile_distance(candidates, train).round(9)
@@ -294,7 +295,7 @@ def learn_weights(examples: Examples, learner: str = "rltr", steps: int = 50, se
 
     return ascend(slope, start, steps, rate=0.1)
 
-# %% ../../nbs/05_rerank/17_relational.ipynb #7d58da03
+# %% ../../nbs/05_rerank/17_relational.ipynb #0d7f5928
 class LearnedState(NamedTuple):
     """What the gain of a `Learned` re-ranker reads."""
 
@@ -324,7 +325,7 @@ class Learned(Greedy):
         need_train(train, type(self).__name__)
         return make_examples(train, self.model, self.target, self.seed)
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Two sets of `Distances`, and room for similarities."""
         return 7, 0
 
@@ -348,7 +349,7 @@ class Learned(Greedy):
             out[place] += on_least_by_users * by_users.least[place]
             out[place] += on_mean_by_users * by_users.mean[place]
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, "cosine")
 
@@ -379,8 +380,10 @@ class Relational(Learned):
             return np.array(self.weights, float)
         return learn_weights(self.examples(train), self.learner, self.steps, self.seed)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> LearnedState:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> LearnedState:
         """Everyone has the same weights."""
         weights = self.learned(train)
         worth = (own_features(candidates, train) * weights[:3]).sum(axis=2)
-        return LearnedState(train.space(), train.user_space, worth, np.tile(weights[3:], (len(candidates), 1)))
+        return LearnedState(
+            train.space(), train.population.user_space, worth, np.tile(weights[3:], (len(candidates), 1))
+        )

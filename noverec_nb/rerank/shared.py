@@ -5,28 +5,28 @@
 # %% auto #0
 __all__ = ['need_train', 'need_space', 'unit_scores', 'phrase', 'item_names', 'distance_reasons']
 
-# %% ../../nbs/05_rerank/01_shared.ipynb #06d8fea4
+# %% ../../nbs/05_rerank/01_shared.ipynb #6861b557
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.kernels import Array, kernel, over_rows
 from ..core.lists import Lists
 from ..core.messages import InputError
+from ..core.requests import Train
 from ..core.scaling import tame
 from ..core.similarity import Space, similarities
 
-# %% ../../nbs/05_rerank/01_shared.ipynb #9f741741
-def need_train(train: Dataset, what: str) -> None:
+# %% ../../nbs/05_rerank/01_shared.ipynb #13013236
+def need_train(train: Train, what: str) -> None:
     """Refuse an empty `train`; `what` says who needs it."""
     if not len(train.population):
         raise InputError(f"{what} needs the users' past interactions. Pass `train`.")
 
 
-def need_space(train: Dataset, distance: str, what: str) -> Space:
+def need_space(train: Train, distance: str, what: str) -> Space:
     """The `space` of `train`, which must have features or interactions to measure distance by."""
     if train.features is None and not len(train.population):
         raise InputError(f"{what} needs to know how alike items are. Pass `items` with genres, or `train`.")
@@ -54,7 +54,7 @@ def unit_scores(candidates: Lists, padding: float = np.nan) -> Array:
     _to_unit(candidates.items, candidates.scores, padding, out)
     return out
 
-# %% ../../nbs/05_rerank/01_shared.ipynb #dc623893
+# %% ../../nbs/05_rerank/01_shared.ipynb #eed0cc92
 def phrase(*parts: Any) -> Array:
     """Join texts and arrays, element by element."""
     arrays = [np.asarray(part) for part in parts]
@@ -62,7 +62,7 @@ def phrase(*parts: Any) -> Array:
     return np.asarray(reduce(lambda start, rest: np.asarray(start + rest, object), words))
 
 
-def item_names(train: Dataset) -> Array:
+def item_names(train: Train) -> Array:
     """Each item's title, or "item" and its id where it has none."""
     ids = phrase("item ", train.item_ids.astype(TEXT).to_numpy(dtype=object))
     return ids if train.titles is None else np.where(train.titles == "", ids, phrase(train.titles))
@@ -81,7 +81,7 @@ def _closest(start: int, stop: int, space: Space, items: Array, window: int, clo
                         alike[row, rank] = out[above]
 
 
-def distance_reasons(lists: Lists, train: Dataset, distance: str, window: int = 0) -> Array:
+def distance_reasons(lists: Lists, train: Train, distance: str, window: int = 0) -> Array:
     """For each item, name the nearest of those above it: of the last `window`, or with 0 of all."""
     closest = np.full(lists.items.shape, -1)
     alike = np.full(lists.items.shape, -np.inf)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SubProfile']
 
-# %% ../../nbs/05_rerank/07_subprofile.ipynb #1e7407cf
+# %% ../../nbs/05_rerank/07_subprofile.ipynb #0475f310
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,13 +16,14 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array
 from ..core.lists import Lists, top_k
 from ..core.messages import check_choice, check_count, check_share
+from ..core.requests import Train
 from ..metrics.genres import genre_flags, genre_shares
 from .intents import ByGenre
 from ..scorers.names import get_scorer
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/05_rerank/07_subprofile.ipynb #ab441f62
-def _sub_profiles(train: Dataset, users: Array, genres: Array) -> Histories:
+# %% ../../nbs/05_rerank/07_subprofile.ipynb #8155fad0
+def _sub_profiles(train: Train, users: Array, genres: Array) -> Histories:
     """One history for each cell of `genres` (users by tastes, -1 for none): the user's items with that genre."""
     whole = train.histories(users)
     n = genres.shape[1]
@@ -46,7 +47,7 @@ class _State(NamedTuple):
     stop: float
 
 
-def _taste_scores(model: Scorer, candidates: Lists, train: Dataset, genres: Array) -> Array:
+def _taste_scores(model: Scorer, candidates: Lists, train: Train, genres: Array) -> Array:
     """Users by tastes by candidates: the score that each sub-profile gives each candidate, clipped at 0."""
     n_tastes = genres.shape[1]
     found = np.zeros((*genres.shape, candidates.items.shape[1]))
@@ -80,11 +81,11 @@ class SubProfile(ByGenre):
         """The fitted model."""
         return get_scorer(self.model.replace("/", ":")).fit(train) if isinstance(self.model, str) else self.model
 
-    def wanted(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def wanted(self, candidates: Lists, train: Train, k: int) -> Array:
         """The genre shares of the user's history."""
         return genre_shares(train, candidates.users)
 
-    def prepare(self, candidates: Lists, train: Dataset, k: int) -> _State:
+    def prepare(self, candidates: Lists, train: Train, k: int) -> _State:
         """Each user's tastes, and how well each candidate serves them."""
         shares = self.wanted(candidates, train, k)
         genres, weights = top_k(np.where(shares > 0, shares, -np.inf), self.tastes)
@@ -96,7 +97,7 @@ class SubProfile(ByGenre):
             return _State(genres, weights, chances, stop=1.0)
         return _State(genres, weights, (np.exp2(chances) - 1) / 2, float(self.stop))
 
-    def workspace(self, candidates: Lists, train: Dataset, k: int) -> tuple[int, int]:
+    def workspace(self, candidates: Lists, train: Train, k: int) -> tuple[int, int]:
         """Each taste's weight, and each candidate's largest part with its genre."""
         return 3, self.tastes
 

@@ -5,34 +5,34 @@
 # %% auto #0
 __all__ = ['RandomReplacement', 'shown_ranks', 'ImpressionDiscount']
 
-# %% ../../nbs/05_rerank/20_temporal.ipynb #b99bafe3
+# %% ../../nbs/05_rerank/20_temporal.ipynb #7d5e9331
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..core.dataset import Dataset
 from ..core.events import draw_lots
 from ..core.ids import hash_ids
 from ..core.interfaces import Reranker
 from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_count, check_share, note
-from ..data.files import Source
+from ..core.requests import Train
+from ..data.files import Input
 from ..metrics.novelty import rank_discount
 from ..metrics.surprise import rank_in
 from .greedy import Trace
 from .heuristics import in_score_order
 from .novelty import Pointwise
 
-# %% ../../nbs/05_rerank/20_temporal.ipynb #731177d2
+# %% ../../nbs/05_rerank/20_temporal.ipynb #69909f78
 @dataclass(frozen=True)
 class RandomReplacement(Reranker):
     """Swap some of the top items for random lower candidates."""
 
     seed: int = 0  # Of the random draws
 
-    def choose(self, candidates: Lists, train: Dataset, k: int) -> Array:
+    def choose(self, candidates: Lists, train: Train, k: int) -> Array:
         """The top items that stay and the newcomers, in score order."""
         check_count("seed", self.seed, least=0)
         users = hash_ids(candidates.user_ids[candidates.users])
@@ -44,8 +44,8 @@ class RandomReplacement(Reranker):
         top, rest = (part.argsort(axis=1).argsort(axis=1) for part in (luck[:, :k], luck[:, k:]))
         return in_score_order(np.hstack([top >= swaps, rest < swaps]), candidates, k)
 
-# %% ../../nbs/05_rerank/20_temporal.ipynb #32aac91e
-def shown_ranks(lists: Lists, earlier: Source, k: int) -> Array:
+# %% ../../nbs/05_rerank/20_temporal.ipynb #1e98c6d3
+def shown_ranks(lists: Lists, earlier: Input, k: int) -> Array:
     """Users by ranks: each item's rank in the top `k` of the user's `earlier` list, or 0."""
     if not (isinstance(earlier, Lists) and earlier.user_ids is lists.user_ids and earlier.item_ids is lists.item_ids):
         return rank_in(lists, earlier, k, "`earlier`")[0]
@@ -57,7 +57,7 @@ def shown_ranks(lists: Lists, earlier: Source, k: int) -> Array:
 class ImpressionDiscount(Pointwise):
     """Prefer candidates that the user has not been shown lately."""
 
-    earlier: Source | Sequence[Source] = field(default=None, hash=False, repr=False)  # Lists, oldest first
+    earlier: Input | Sequence[Input] = field(default=None, hash=False, repr=False)  # Lists, oldest first
     decay: float = 0.5  # What is left of a showing after each later list
     shown: int = 10  # How many ranks of each earlier list the user saw
 
@@ -66,7 +66,7 @@ class ImpressionDiscount(Pointwise):
         check_share("decay", self.decay)
         check_count("shown", self.shown)
 
-    def values(self, candidates: Lists, train: Dataset) -> Array:
+    def values(self, candidates: Lists, train: Train) -> Array:
         """Minus each candidate's discounted showings."""
         earlier = self.earlier.split("+") if isinstance(self.earlier, str) else self.earlier
         if earlier is None:
@@ -78,6 +78,6 @@ class ImpressionDiscount(Pointwise):
             total = self.decay * total - weights[shown_ranks(candidates, lists, self.shown)]
         return total
 
-    def reasons(self, lists: Lists, train: Dataset, trace: Trace) -> Array:
+    def reasons(self, lists: Lists, train: Train, trace: Trace) -> Array:
         """Whether it is new to the user."""
         return np.where(trace.cause < 0, "it has been shown before", "it has not been shown lately")

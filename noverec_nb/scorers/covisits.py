@@ -5,25 +5,37 @@
 # %% auto #0
 __all__ = ['CoVisits']
 
-# %% ../../nbs/03_scorers/12_covisits.ipynb #3653e142
+# %% ../../nbs/03_scorers/12_covisits.ipynb #666d2850
 from typing import NamedTuple, Self
 
 import numpy as np
 from scipy import sparse
 
-from ..core.dataset import Dataset, Histories
+from ..core.dataset import Histories
 from ..core.kernels import Array, Csr, count_below, kernel, subkernel
 from ..core.messages import check_count, check_share
+from ..core.state import State
 from .linear import LinearScorer, csr_parts
-from .trending import Timeline, check_half_life
+from .trending import Counter
 
-# %% ../../nbs/03_scorers/12_covisits.ipynb #573c900b
-class _Log(NamedTuple):
-    """The interactions by user, and within a user in order of time."""
+# %% ../../nbs/03_scorers/12_covisits.ipynb #478746ff
+class _Paths(NamedTuple):
+    """Each user's shelf of interactions, in order of time."""
 
-    users: Array
-    items: Array
+    starts: Array
+    lengths: Array
     clocks: Array  # How many rows of the log came before each
+    items: Array
+
+
+class _Visits(NamedTuple):
+    """Each item's shelf of the same interactions."""
+
+    starts: Array
+    lengths: Array
+    clocks: Array
+    users: Array
+    steps: Array  # Each one's place along its user's path
 
 
 class _Settings(NamedTuple):
@@ -35,38 +47,38 @@ class _Settings(NamedTuple):
 
 
 @subkernel
-def _vote_around(log: _Log, at: int, now: int, vote: float, settings: _Settings, out: Array) -> None:
-    """Add a share of `vote` to each item that the user of interaction `at` took just after and just before it."""
-    for later in range(at + 1, min(at + settings.steps + 1, len(log.users))):
-        if log.users[later] != log.users[at] or log.clocks[later] >= now:
+def _vote_around(paths: _Paths, user: int, step: int, now: int, vote: float, settings: _Settings, out: Array) -> None:
+    """Add a share of `vote` to each item that the user took just after and just before this `step`."""
+    first = paths.starts[user]
+    at = first + step
+    for later in range(at + 1, min(at + settings.steps + 1, first + paths.lengths[user])):
+        if paths.clocks[later] >= now:
             break
-        out[log.items[later]] += vote * settings.nearness[later - at]
-    for earlier in range(at - 1, max(at - settings.steps, 0) - 1, -1):
-        if log.users[earlier] != log.users[at]:
-            break
-        out[log.items[earlier]] += settings.backwards * vote * settings.nearness[at - earlier]
+        out[paths.items[later]] += vote * settings.nearness[later - at]
+    for earlier in range(at - 1, max(at - settings.steps, first) - 1, -1):
+        out[paths.items[earlier]] += settings.backwards * vote * settings.nearness[at - earlier]
 
 
 @kernel
-def _count_covisits(weighted: Csr, moments: Array, line: Timeline, log: _Log, settings: _Settings, out: Array) -> None:
+def _count_covisits(
+    weighted: Csr, moments: Array, visits: _Visits, paths: _Paths, settings: _Settings, out: Array
+) -> None:
     for row in range(len(moments)):
         now = moments[row]
         votes = out[row]
         for entry in range(weighted.starts[row], weighted.starts[row + 1]):
             item = weighted.columns[entry]
-            last = line.starts[item] + count_below(line.clocks[line.starts[item] : line.starts[item + 1]], now)
-            first = max(line.starts[item], last - settings.visitors)
+            start = visits.starts[item]
+            last = start + count_below(visits.clocks[start : start + visits.lengths[item]], now)
+            first = max(start, last - settings.visitors)
             for visit in range(first, last):
-                age = (now - line.clocks[visit]) / settings.half_life
+                age = (now - visits.clocks[visit]) / settings.half_life
                 vote = weighted.values[entry] / np.sqrt(last - first + 3) / (1 + age)
-                _vote_around(log, line.places[visit], now, vote, settings, votes)
+                _vote_around(paths, visits.users[visit], visits.steps[visit], now, vote, settings, votes)
 
 
-class CoVisits(LinearScorer):
+class CoVisits(Counter, LinearScorer):
     """What others lately took near the user's latest items."""
-
-    needs_time = True
-    follows_log = True
 
     def __init__(
         self,
@@ -84,17 +96,12 @@ class CoVisits(LinearScorer):
         self.visitors = visitors
         self.half_life = half_life
 
-    def fit(self, data: Dataset) -> Self:
-        """Line up each item's interactions in time."""
+    def follow(self, state: State) -> Self:
+        """Check the options, and count in `state`."""
         for name in ["window", "steps", "visitors"]:
             check_count(name, getattr(self, name))
         check_share("backwards", self.backwards)
-        check_half_life(self.half_life)
-        line = self.timeline_ = Timeline.of(data, "Counting co-visits")
-        clock_of = np.empty_like(line.clocks)
-        clock_of[line.places] = line.clocks
-        self.log_ = _Log(data.users, data.items, clock_of)
-        return self
+        return super().follow(state)
 
     def weights(self, histories: Histories) -> Array:
         """A power of each item's age in its history, and 0 beyond the window."""
@@ -102,20 +109,22 @@ class CoVisits(LinearScorer):
 
     def votes(self, weighted: sparse.csr_array, moments: Array | None = None) -> Array:
         """The votes of weighted histories, from the first `moments` rows of the log; by default from all."""
-        line = self.timeline_
         out = np.zeros(weighted.shape, np.float32)
-        moments = np.full(len(out), len(line.times)) if moments is None else moments
+        moments = self.state_.moments(None, len(out)) if moments is None else moments
         nearness = 1 / (np.arange(self.steps + 1) + 2.0)
-        settings = _Settings(
-            int(self.visitors),
-            int(self.steps),
-            self.half_life * len(line.times),
-            float(self.backwards),
-            nearness,
+        settings = _Settings(int(self.visitors), int(self.steps), self.rows_, float(self.backwards), nearness)
+        visits = self.state_.shelves("visits")
+        paths = self.state_.shelves("paths")
+        _count_covisits(
+            csr_parts(weighted),
+            moments,
+            _Visits(visits.starts, visits.lengths, *(visits.columns[name] for name in _Visits._fields[2:])),
+            _Paths(paths.starts, paths.lengths, *(paths.columns[name] for name in _Paths._fields[2:])),
+            settings,
+            out,
         )
-        _count_covisits(csr_parts(weighted), moments, line, self.log_, settings, out)
         return out
 
     def score(self, histories: Histories) -> Array:
         """The votes just before each request."""
-        return self.votes(self.weighted(histories), self.timeline_.now(histories))
+        return self.votes(self.weighted(histories), self.now(histories))

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['relative_popularity', 'Popularity', 'user_blocks', 'allowed_items', 'allowed_scores', 'unseen_scores',
-           'check_new_users', 'recommend_block', 'note_gaps', 'recommend']
+           'check_new_users', 'with_fallback', 'recommend_block', 'note_gaps', 'recommend']
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #5cfb28ed
+# %% ../../nbs/03_scorers/01_recommend.ipynb #d2820c13
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Self
 
@@ -17,9 +18,10 @@ from ..core.interfaces import Scorer
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, stack, top_k
 from ..core.messages import InputError, check_count, counted, note
+from ..core.requests import Train
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #6f7b1de2
-def relative_popularity(data: Dataset) -> Array:
+# %% ../../nbs/03_scorers/01_recommend.ipynb #0304ad0f
+def relative_popularity(data: Train) -> Array:
     """Each item's number of users over the largest such number: 0 for an unseen item, 1 for the most popular."""
     return np.asarray(data.popularity / data.popularity.max(initial=1))
 
@@ -36,7 +38,7 @@ class Popularity(Scorer):
         """One copy of the scores for each user."""
         return np.tile(self.scores_, (len(histories.users), 1))
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #6bad22e5
+# %% ../../nbs/03_scorers/01_recommend.ipynb #8aba88f8
 def user_blocks(users: Array, n_items: int) -> list[Array]:
     """`users` in blocks of about two million scores. The size does not depend on the machine."""
     size = int(np.clip(2_000_000 // max(n_items, 1), 16, 256))
@@ -104,17 +106,22 @@ def check_new_users(scorer: Scorer, data: Dataset) -> None:
     note(f"{name} gives the same scores to every user who is newer than its fit. {remedy} to do better.")
 
 
-def recommend_block(scorer: Scorer, data: Dataset, users: Array, k: int) -> Lists:
+def with_fallback(scores: Array, histories: Histories, fallback: Callable[[], Array]) -> Array:
+    """`scores`, but for a user without a history those that `fallback` gives."""
+    cold = histories.lengths == 0
+    return np.where(cold[:, None], fallback(), scores) if cold.any() else scores
+
+
+def recommend_block(scorer: Scorer, data: Train, users: Array, k: int) -> Lists:
     """The top `k` for one block of users. One without a history gets the most popular items of `data`."""
     histories = data.histories(users)
-    cold = histories.lengths == 0
     shortcut = getattr(scorer, "top_unseen", None)  # See `ItemKNN`.
-    if shortcut and data.seen is data and not cold.any() and (top := shortcut(histories, data.catalogue, k)):
+    plain = data.past.seen is data.past and histories.lengths.all()
+    if shortcut and plain and (top := shortcut(histories, data.catalogue, k)):
         return Lists(users, top[0], top[1], data.user_ids, data.item_ids)
     allowed = allowed_items(histories, data.catalogue)
     scores = allowed_scores(scorer, histories, allowed)
-    if cold.any():
-        scores[cold] = np.where(allowed[cold], relative_popularity(data), -np.inf)
+    scores = with_fallback(scores, histories, lambda: np.where(allowed, relative_popularity(data), -np.inf))
     return Lists(users, *top_k(scores, k), data.user_ids, data.item_ids)
 
 
@@ -128,14 +135,14 @@ def note_gaps(history_lengths: Array, list_lengths: Array, k: int, fallback: str
 
 def recommend(
     scorer: Scorer,  # Already fitted
-    data: Dataset,  # Gives the histories and the catalogue
+    data: Train,  # Gives the histories and the catalogue
     k: int = 10,  # The length of a list
     users: Array | None = None,  # User codes; by default all
     quiet: bool = False,  # Leave out the notes on short lists and users without a history
 ) -> Lists:
     """The `k` best unseen items for each user."""
     check_count("k", k)
-    blocks = user_blocks(np.arange(data.n_users) if users is None else users, data.n_items)
+    blocks = user_blocks(np.arange(len(data.user_ids)) if users is None else users, data.n_items)
     lists = stack(in_parallel(lambda block: recommend_block(scorer, data, block, k), blocks))
     if not quiet:
         note_gaps(data.activity[lists.users], lists.lengths, k)
