@@ -24,7 +24,7 @@ def _saved_run(given: Arrays) -> Path:
     """A default run, saved by another process so that this one starts cold. That one also compiles the kernels."""
     folder = Path(str(given["folder"]), "old" if IS_OLD else "new")
     save = "result.save(folder)" if IS_OLD else "result.recommender().save(folder)"
-    script = f"result = nr.run(min_item={int(given['min_item'])}); {save}; result.recommender().recommend(1)"
+    script = f"result = nr.run("movielens-small", min_item={int(given['min_item'])}); {save}; result.recommender().recommend(1)"
     subprocess.run([sys.executable, "-c", f"import noverec_nb as nr; folder = {str(folder)!r}; {script}"], check=True)
     return folder
 

@@ -35,6 +35,22 @@ def made_log(users, by_taste, fashions, late_rush=0.0):
     return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]), items
 
 
+def news_log(days=120, users=400, per_day=12, seed=0):
+    """Articles that are read for two days. Each has a topic and an appeal, and each reader likes two topics."""
+    rng, rows = np.random.default_rng(seed), []
+    born = np.sort(rng.random(days * per_day)) * days
+    topic, appeal = rng.integers(8, size=len(born)), rng.lognormal(size=len(born))
+    for user in range(users):
+        liking = np.where(np.isin(topic, rng.choice(8, 2, replace=False)), 6.0, 1.0) * appeal
+        for visit in 1 + np.sort(rng.random(rng.poisson(days / 4))) * (days - 1):
+            chances = liking * ((born < visit) & (born > visit - 2))
+            for step in range(min(rng.integers(1, 4), np.count_nonzero(chances))):
+                item = rng.choice(len(born), p=chances / chances.sum())
+                liking[item] = chances[item] = 0
+                rows.append((f"reader-{user}", f"story-{item * 7919 % 10_007}", START + int(visit * 86_400) + 90 * step))
+    return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]).sort_values("timestamp", ignore_index=True)
+
+
 RUNS = {
     "ship": lambda: nr.run(*made_log(400, by_taste=0.6, fashions=4)),
     "nothing safe": lambda: nr.run(*made_log(25, by_taste=0.6, fashions=4)),

@@ -24,7 +24,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError, check_choice
 from ..present.terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/17_api/08_cli_lists.ipynb #a9139d7d
+# %% ../../nbs/17_api/08_cli_lists.ipynb #7ac3f82f
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -116,9 +116,8 @@ def _rerank_by_run(settings: dict[str, Any]) -> None:
     if settings["scheduler"] is not None and not is_folder(candidates):
         raise InputError("--scheduler shares out the parts of a folder, and the candidates are one file. Drop it.")
 
-    reranker = open_model(TunedReranker, settings["run"], settings["system"])
-    if items or train:
-        reranker = reranker.refit(train, items, columns=settings["columns"], dates=settings["dates"])
+    newer = (train, items, settings["columns"], settings["dates"]) if items or train else None
+    reranker = open_model(TunedReranker, settings["run"], settings["system"], newer)
     options = {"exclude": excluded(settings["exclude"]), "columns": settings["columns"], "dates": settings["dates"]}
     if not is_folder(candidates):
         write_table(reranker.apply(candidates, **options), out)

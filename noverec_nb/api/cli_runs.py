@@ -27,7 +27,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError
 from ..present.terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/17_api/09_cli_runs.ipynb #9cc1713a
+# %% ../../nbs/17_api/09_cli_runs.ipynb #10296dca
 DEFAULT_OUT = Path("noverec-run")
 
 
@@ -48,7 +48,7 @@ def run(
     context: typer.Context,
     data: Annotated[
         str, typer.Argument(metavar="DATA", help="A file, a MovieLens folder or zip, or a known data set.")
-    ] = "movielens-small",
+    ] = "movietweetings-100k",
     items: Items = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=f"The run folder.  [default: {DEFAULT_OUT}]")] = None,
     scheduler: Scheduler = None,
@@ -83,29 +83,46 @@ def recommend(
         list[str] | None, typer.Option(metavar="ID", help="A user; repeat for more. By default all.")
     ] = None,
     history: Annotated[
-        list[str] | None, typer.Option(metavar="ID", help="An item of a new user; repeat for more, oldest first.")
+        list[str] | None,
+        typer.Option(metavar="ID", help="An item after the user's known ones; repeat for more, oldest first."),
     ] = None,
     explain: Annotated[bool, typer.Option("--explain", help="Add each signal's share and the reasons.")] = False,
     system: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A system or a rung, as in rung-3. By default the chosen one.")
+        str | None, typer.Option(metavar="NAME", help="A system or a rung, as in rung-3. By default the advised one.")
     ] = None,
     visit: Annotated[
-        str | None, typer.Option(metavar="new|same", help="By default a new visit for users, the same for a history.")
+        str | None, typer.Option(metavar="new|same", help="In place of what the time and the history say.")
     ] = None,
     k: Annotated[int | None, typer.Option("--k", "-k", help="The length of a list. By default the run's.")] = None,
     exclude: Exclude = None,
+    log: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Refit with these rows, which replace the run's from their first time on."),
+    ] = None,
+    items: Annotated[Path | None, typer.Option(metavar="FILE", help="Refit with today's items table.")] = None,
+    at: Annotated[
+        str | None, typer.Option(metavar="TIME", help="When the lists are for. By default the next moment or period.")
+    ] = None,
     out: Out = None,
+    columns: Columns = None,
+    dates: Dates = None,
 ) -> None:
-    """Make lists with a run's chosen system. The first call fits it on all the run's data, and keeps the fit."""
+    """Make the lists that a run tested, with the system that it advises. The first call fits it, and keeps the fit."""
     from noverec_nb.present.files import check_output, write_table
     from noverec_nb.serve.recommender import Recommender
     from noverec_nb.serve.settings import files_behind, open_model
 
     with command():
-        check_output(out, [*files_behind(folder, out), *(exclude or [])])
-        recommender = open_model(Recommender, folder, system)
+        check_output(out, [*files_behind(folder, out), *(exclude or []), log, items])
+        recommender = open_model(Recommender, folder, system, (log, items, columns, dates) if log or items else None)
         lists = recommender.recommend(
-            user or None, history=history or None, visit=visit, k=k, exclude=excluded(exclude) or None, explain=explain
+            user or None,
+            history=history or None,
+            at=at,
+            visit=visit,
+            k=k,
+            exclude=excluded(exclude) or None,
+            explain=explain,
         )
         write_table(lists, out)
 

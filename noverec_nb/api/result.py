@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result']
 
-# %% ../../nbs/17_api/04_result.ipynb #d6cf98c6
+# %% ../../nbs/17_api/04_result.ipynb #9a047ddd
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -26,14 +26,14 @@ from ..present.report import render
 from ..present.summary import summary
 from ..present.tables import headline
 from ..serve.recommender import Recommender
-from ..serve.settings import Model, Setting, pipeline_in, suited
+from ..serve.settings import Model, Setting, suited, to_serve
 from ..serve.tuned import TunedReranker
 from ..store.config import sources_in
 from ..store.data import checksum
 from ..store.folders import read_json
 from ..store.runs import RUN, manifest, read_run, run_folder, write_run
 
-# %% ../../nbs/17_api/04_result.ipynb #99a7593f
+# %% ../../nbs/17_api/04_result.ipynb #0a0cb5be
 class Result(Run):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -126,11 +126,11 @@ class Result(Run):
 
     def pipeline(
         self,
-        system: Setting = None,  # A name such as "rung-3", or an explorer's setting; by default the chosen one
+        system: Setting = None,  # A name such as "rung-3", or an explorer's setting; by default the advised one
         parts: dict[str, Any] | None = None,  # For a loaded run: the scorers and re-rankers that were given as objects
     ) -> Pipeline:
         """One of the run's pipelines, with its components unfitted."""
-        return pipeline_in(self, system, parts)
+        return to_serve(self, system, parts)[0]
 
     def recommender(
         self,
@@ -149,7 +149,8 @@ class Result(Run):
         return self._fitted(TunedReranker, system, parts)
 
     def _fitted(self, kind: type[Model], system: Setting, parts: dict[str, Any] | None) -> Model:
-        return kind.of(pipeline_in(suited(kind, self), system, parts), self.data, self.options.seed)
+        pipeline, terms = to_serve(suited(kind, self), system, parts)
+        return kind.of(pipeline, self.data, terms)
 
     @long_call("Opening the explorer")
     def explore(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_options', 'signed', 'run']
 
-# %% ../../nbs/17_api/05_run.ipynb #d9f85371
+# %% ../../nbs/17_api/05_run.ipynb #4ca8d27f
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,11 +24,12 @@ from ..data.read import IN_MEMORY, interpreted
 from ..experiment.execution import on_cluster
 from ..experiment.options import Options, declared
 from ..experiment.run import Run
+from ..present.findings import Findings
 from ..search.systems import run_experiment
 from ..store.config import config_text
 from ..store.data import checksum
 
-# %% ../../nbs/17_api/05_run.ipynb #58d3026c
+# %% ../../nbs/17_api/05_run.ipynb #18427a29
 def with_options(function: Function) -> Function:
     """Put the options of the command that has this function's name in place of its `**options`."""
     *own, _ = inspect.signature(function).parameters.values()
@@ -49,16 +50,18 @@ def with_options(function: Function) -> Function:
 
 
 def signed(run: Run, source: Dataset, notes: Sequence[str], origin: Mapping[str, Any]) -> Result:
-    """`run` with the checksum of its input, all the notes, and a config that names the files of `origin`."""
+    """`run` with its advice, its input's checksum, all the notes, and a config that names the files of `origin`."""
     about = replace(run.about, checksum=checksum(source))
     config = config_text(origin, run.command, run.options, run.unnamed_metrics)
-    return Result(**vars(replace(run, about=about, notes=[*source.notes, *notes], config=config)))
+    reading = {name: origin[name] for name in ["columns", "dates"] if origin.get(name) is not None}
+    facts: dict[str, Any] = {"notes": [*source.notes, *notes], "config": config, "reading": reading}
+    return Result(**vars(replace(run, about=about, default=Findings(run).advised, **facts)))
 
 
 @long_call("Running")
 @with_options
 def run(
-    data: Input = "movielens-small",  # A `Dataset`, or anything that `nr.load` takes
+    data: Input = "movietweetings-100k",  # A `Dataset`, or anything that `nr.load` takes
     items: Input = None,  # As for `nr.load`
     *,
     client: Any = None,  # A Dask client, or a scheduler's address

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tune']
 
-# %% ../../nbs/17_api/06_tune.ipynb #4704ffb6
+# %% ../../nbs/17_api/06_tune.ipynb #f97466f1
 from dataclasses import replace
 from typing import Any
 
@@ -25,16 +25,18 @@ from ..experiment.options import Options
 from ..experiment.plan import Roles, make_plan, options_for
 from ..experiment.run import Run
 from ..pipeline.sources import Candidates, Source
+from ..pipeline.unknown import COMMON
+from ..present.findings import Findings
 from ..rerank.rules import for_rules
 from ..search.accurate import most_accurate
 from ..search.choices import with_ladder
 from ..search.conclude import conclude
 from ..search.design import Design
 from ..search.validation import Validation, note_sample, validations
-from ..serve.settings import pipeline_in
+from ..serve.settings import to_serve
 from ..serve.tuned import TunedReranker
 
-# %% ../../nbs/17_api/06_tune.ipynb #7a34bef8
+# %% ../../nbs/17_api/06_tune.ipynb #56805733
 def _with_space(inputs: Gathered) -> Gathered:
     return replace(inputs, train=replace(inputs.train, population=inputs.train.population.with_space()))
 
@@ -62,7 +64,8 @@ def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> R
     data = for_rules(inputs.train.population, plan.components.recipe.rules)
     protocol = _protocol(inputs, later, options.seed)
 
-    source = Candidates()
+    offered = candidates.items[candidates.items >= 0]
+    source = Candidates(holds_new=bool(np.mean(data.popularity[offered] == 0) < COMMON))
     (whole,) = validations(protocol, plan.components, [source], plan.metrics).values()
     on: dict[Source, Validation] = {source: whole.for_search(k)}
     note_sample(whole, on[source])
@@ -70,7 +73,8 @@ def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> R
     roles = Roles(chosen="tuned", reference="candidates", baseline="candidates")
     choices = with_ladder({roles.reference: reference}, roles, on, [], plan)
     run = conclude("tune", Design(data, protocol.kind, protocol), plan, plan.components, choices)
-    tuned, _ = TunedReranker.of(pipeline_in(run, None), data, options.seed).ranked(candidates, inputs.train)
+    pipeline, terms = to_serve(run, Findings(run).advised)
+    tuned, _ = TunedReranker.of(pipeline, data, terms).ranked(candidates, inputs.train)
     searched = candidates.of_users(on[source].folds[0].users)
     return replace(run, tuned=tuned, candidates=inputs.train.table(searched))
 

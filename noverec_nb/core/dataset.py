@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Histories', 'runs_of', 'Dataset']
 
-# %% ../../nbs/09_core/08_dataset.ipynb #568a8e73
+# %% ../../nbs/09_core/08_dataset.ipynb #62d341c7
 from collections.abc import Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
@@ -22,7 +22,7 @@ from .ids import hash_ids
 from .kernels import Array, kernel
 from .meaning import Meaning, merge, number_pairs
 from .messages import InputError, check_choice, counted
-from .similarity import Space, feature_space
+from .similarity import Space, feature_space, with_blank_items
 
 # %% ../../nbs/09_core/08_dataset.ipynb #83e2c0e0
 @dataclass(frozen=True, eq=False)
@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #6db09964
+# %% ../../nbs/09_core/08_dataset.ipynb #7a497fd0
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -135,6 +135,7 @@ class Dataset:
     attributes: pd.DataFrame | None = None  # The columns of the items table, by item code; a code may repeat
     laid_out: tuple[sparse.csr_array, Space] | None = None  # From `with_space`: the features, and their space
     origin: Mapping[str, Any] | None = None  # The arguments of `load` that give just these rows, if files do
+    item_counts: Array | None = None  # The `popularity`, if it is not to be counted from the rows
 
     def __post_init__(self) -> None:
         if any(column is not None and len(column) != len(self) for column in vars(self.interactions).values()):
@@ -258,7 +259,7 @@ class Dataset:
     @cached_property
     def popularity(self) -> Array:
         """The number of users of each item."""
-        return np.bincount(self.items, minlength=self.n_items)
+        return np.bincount(self.items, minlength=self.n_items) if self.item_counts is None else self.item_counts
 
     @cached_property
     def starts(self) -> Array:
@@ -319,6 +320,29 @@ class Dataset:
         """The same data, with other item features."""
         return replace(self, features=features, feature_names=names)
 
+    def with_more_items(self, ids: pd.Index, meaning: Meaning | None = None) -> Self:
+        """The same rows, and codes for more items, of which nothing is known. What was worked out is kept."""
+        n = len(ids)
+        features = self.features
+        if features is not None:
+            parts = features.data, features.indices, np.pad(features.indptr, (0, n), mode="edge")
+            features = sparse.csr_array(parts, shape=(self.n_items + n, features.shape[1]))
+        wider = replace(
+            self,
+            item_ids=self.item_ids.append(ids),
+            features=features,
+            titles=None if self.titles is None else np.append(self.titles, [""] * n),
+            listed=None if self.listed is None else np.pad(self.listed, (0, n)),
+            item_counts=np.pad(self.popularity, (0, n)),
+            meaning=meaning or self.meaning,  # It may name more kinds of event.
+        )
+        known = vars(self)
+        vars(wider).update({name: known[name] for name in known.keys() & {"activity", "starts"}})
+        vars(wider).update(
+            {name: with_blank_items(known[name], n) for name in known.keys() & {"user_space", "_item_space"}}
+        )
+        return wider
+
     def in_use(self) -> tuple[pd.Index, pd.Index]:
         """The ids of the users and of the items that have a row."""
         rows = self.every_row
@@ -359,7 +383,7 @@ class Dataset:
 
     def with_rows(self, interactions: Events, all_rows: Events | None = None) -> Self:
         """The same ids and items, with other interactions."""
-        return replace(self, **vars(interactions), all_rows=all_rows, origin=None)
+        return replace(self, **vars(interactions), all_rows=all_rows, origin=None, item_counts=None)
 
     def of_rows(self, rows: Events) -> Self:
         """The same ids and items, with the interactions that these rows make. They must be in order."""

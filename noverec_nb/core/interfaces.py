@@ -21,12 +21,13 @@ from .lists import Lists
 from .messages import InputError, check_count, check_share
 from .requests import Train
 
-# %% ../../nbs/09_core/15_interfaces.ipynb #01354fca
+# %% ../../nbs/09_core/15_interfaces.ipynb #4216cd50
 class Scorer(BaseEstimator, ABC):  # type: ignore[misc]
     """A model that rates every item for a block of users."""
 
     needs_time: ClassVar[bool] = False  # Is it meaningless without timestamps?
     scaled: ClassVar[bool] = False  # Are its scores on [0, 1] already, so that a hybrid must not stretch them?
+    any_item: ClassVar[bool] = False  # Does `score` take histories with more items than it was fitted on?
 
     @abstractmethod
     def fit(self, data: Dataset) -> Self:

@@ -21,7 +21,7 @@ from .lists import Lists
 from .similarity import Space
 from .state import State
 
-# %% ../../nbs/09_core/14_requests.ipynb #177b716d
+# %% ../../nbs/09_core/14_requests.ipynb #04fddc1a
 VISIT_SECONDS = 30 * 60
 NEW_VISIT = "new visit"
 SAME_VISIT = "same visit"
@@ -39,6 +39,7 @@ class Requests:
     pauses: Array | None = None  # The seconds since the user's last row; None if that is not known
     debuts: Array | None = None  # The time of each item's first row, before which it may not be listed
     listed: Array | None = None  # The catalogue, if it is not that of `population`
+    alike: Space | None = None  # The distances between items, if they are not those of `population`
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
@@ -102,11 +103,12 @@ class Requests:
 
     def space(self, distance: str = "cosine") -> Space:
         """The items, ready for `similarities`."""
-        return self.population.space(distance)
+        space = self.alike
+        return self.population.space(distance) if space is None else space._replace(jaccard=distance == "jaccard")
 
     def described_by(self, features: sparse.csr_array, names: tuple[str, ...] = ()) -> Self:
         """The same requests, with other item features."""
-        return replace(self, population=self.population.described_by(features, names))
+        return replace(self, population=self.population.described_by(features, names), alike=None)
 
     def histories(self, users: Array | None = None) -> Histories:
         """The histories of the requests with these numbers; by default of all."""
@@ -117,6 +119,10 @@ class Requests:
     def pauses_of(self, users: Array) -> Array:
         """For these requests, the seconds since their user's last row; NaN where that is not known."""
         return np.full(len(users), np.nan) if self.pauses is None else np.asarray(self.pauses[users])
+
+    def for_new_visits(self) -> Self:
+        """The same requests, by users who have been away for longer than a visit lasts."""
+        return self if self.pauses is None else replace(self, pauses=np.maximum(self.pauses, VISIT_SECONDS + 1))
 
     def situations(self, users: Array) -> Array:
         """The situation of each of these requests; "" for one with a history but no known pause."""

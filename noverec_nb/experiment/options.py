@@ -16,7 +16,7 @@ if TYPE_CHECKING:  # `noverec --help` reads the options, and should not wait for
     from noverec_nb.core.interfaces import Metric, Reranker, Scorer
     from noverec_nb.rerank.rules import Rules
 
-# %% ../../nbs/12_experiment/07_options.ipynb #30b9f132
+# %% ../../nbs/12_experiment/07_options.ipynb #9e2d0b2c
 GOALS = ("NoveltyPop", "ILD", "Coverage")
 MAX_K = 1000
 _BOTH = ("run", "tune")
@@ -77,8 +77,13 @@ class Options:
     split: str | None = _option(
         None, "replay, last, time or random; by default a replay, if the log allows one", value="KIND"
     )
+    refresh: str | None = _option(
+        None,
+        "How often the lists are made: live, or a period such as 1d; by default 1d, if that reaches most choices",
+        value="live|1d",
+    )
     requests: int | None = _option(
-        None, "In a replay: the most requests in a window; by default 5,000", value="N", typed=int
+        None, "In a replay: the most requests of a situation in a window; by default 5,000", value="N", typed=int
     )
     cut: str | float | None = _option(
         None, "In a replay or a split by time: the start of the test, as a timestamp or a date", value="TIME"
@@ -136,8 +141,9 @@ class Options:
             raise InputError(
                 "`cut` belongs to the replay and the time split. Set `split` to one of them, or drop `cut`."
             )
-        if self.requests is not None and (self.by_user or self.split == "time"):
-            raise InputError("`requests` belongs to the replay. Set `split` to replay, or drop `requests`.")
+        for name in ["requests", "refresh"]:
+            if getattr(self, name) is not None and (self.by_user or self.split == "time"):
+                raise InputError(f"`{name}` belongs to the replay. Set `split` to replay, or drop `{name}`.")
         if self.held not in (None, 1) and not self.by_user:
             raise InputError(f"`split={self.split}` holds out a period, not a number of interactions. Drop `held`.")
         if self.holds_share and self.split == "last":

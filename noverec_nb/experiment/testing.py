@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['fitted_on', 'lists_in', 'Scored', 'score', 'Entry', 'Example', 'examples']
 
-# %% ../../nbs/12_experiment/05_testing.ipynb #dd25deb3
-from collections.abc import Iterable, Mapping, Sequence
+# %% ../../nbs/12_experiment/05_testing.ipynb #ef0b24d9
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +28,7 @@ from ..pipeline.sources import Alone
 from ..rerank.shared import item_names
 from ..scorers.recommend import check_new_users
 
-# %% ../../nbs/12_experiment/05_testing.ipynb #693d84e2
+# %% ../../nbs/12_experiment/05_testing.ipynb #046fdb31
 def fitted_on(fold: Fold, components: Components, task: str | None = None) -> Components:
     """The components, fitted for one fold."""
     fitted = components.fit(fold.train, task)
@@ -59,6 +59,23 @@ class Scored:
     strangers: Values | None  # Of the requests without a history, if they are kept apart
     last: Fold
     components: Components  # As fitted on the last fold
+
+    def with_mix(self, name: str, sources: Array, metrics: Sequence[Metric]) -> Self:
+        """The same, with one more system. Each request gets the list of the system that `sources` names for it."""
+        used, which = np.unique(sources.astype(str), return_inverse=True)
+
+        def mixed(arrays: Iterable[Any]) -> Array:
+            return np.asarray(np.stack(list(arrays))[which, np.arange(len(which))])
+
+        given = [self.lists[each] for each in used]
+        lists = replace(
+            given[0], items=mixed(each.items for each in given), scores=mixed(each.scores for each in given)
+        )
+        measured = [self.values.systems[each] for each in used]
+        values = {label: mixed(each[label] for each in measured) for label, own in measured[0].items() if np.ndim(own)}
+        pooled = measure_fold(lists, [metric for metric in metrics if metric.label not in values], self.last)
+        systems = {**self.values.systems, name: {**measured[0], **values, **pooled}}
+        return replace(self, lists={**self.lists, name: lists}, values=replace(self.values, systems=systems))
 
 
 class _InFold(NamedTuple):
@@ -119,7 +136,7 @@ def _same_for_all(tables: Sequence[pd.DataFrame], systems: Sequence[str], metric
     measured = {metric.label: rows[metric.label].to_numpy() for metric in metrics if metric.label in rows}
     return Values(rows.drop(columns=list(measured)), dict.fromkeys(systems, measured))
 
-# %% ../../nbs/12_experiment/05_testing.ipynb #c29143b2
+# %% ../../nbs/12_experiment/05_testing.ipynb #59f8809c
 @dataclass(frozen=True)
 class Entry:
     """One item of an example's list."""
@@ -170,10 +187,11 @@ def _example(scored: Scored, pipeline: Pipeline, against: str, request: Array) -
     )
 
 
-def examples(scored: Scored, pipeline: Pipeline, against: str, seed: int) -> list[Example]:
-    """Three users' histories and targets, the list of the system `against`, and that of `pipeline` with its reasons."""
+def examples(scored: Scored, pipeline_for: Callable[[str], Pipeline], against: str, seed: int) -> list[Example]:
+    """Three users' histories and targets, the list of the system `against`, and that of their situation's pipeline."""
     asked = scored.last.asked
     drawn = shuffled_users(scored.last.targets, seed)
     drawn = drawn[np.isin(drawn, scored.last.users) & (asked.activity[drawn] > 0)]
     one_for_each_user = drawn[~asked.user_ids[drawn].duplicated()]
-    return [_example(scored, pipeline, against, request) for request in one_for_each_user[:3, None]]
+    requests = one_for_each_user[:3, None]
+    return [_example(scored, pipeline_for(asked.situations(each)[0]), against, each) for each in requests]

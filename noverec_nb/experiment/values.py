@@ -16,19 +16,14 @@ import pandas as pd
 from ..core.interfaces import Metric
 from ..core.kernels import Array
 from ..core.lists import Lists, stack
-from ..core.requests import Requests
 from ..data.folds import Fold
 from .statistics import Measurements, difference, means
 from ..metrics.fairness import GROUPS, user_groups
 
-# %% ../../nbs/12_experiment/02_values.ipynb #36fd28e7
-def _seen_by(metric: Metric, fold: Fold) -> Requests:
-    return fold.asked if "distance" in metric.needs else fold.judge
-
-
+# %% ../../nbs/12_experiment/02_values.ipynb #2d0840bc
 def measure_fold(lists: Lists, metrics: Sequence[Metric], fold: Fold) -> Measurements:
     """Every metric of one system's lists in one fold."""
-    return {metric.label: metric(lists, _seen_by(metric, fold), fold.targets) for metric in metrics}
+    return {metric.label: metric(lists, fold.judge, fold.targets) for metric in metrics}
 
 
 def join_folds(

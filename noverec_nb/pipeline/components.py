@@ -5,26 +5,30 @@
 # %% auto #0
 __all__ = ['MODEL', 'Recipe', 'Components']
 
-# %% ../../nbs/11_pipeline/01_components.ipynb #f1d45922
+# %% ../../nbs/11_pipeline/01_components.ipynb #f995afb4
 from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
 from ..core.dataset import Dataset
+from ..core.ids import encode
 from ..core.interfaces import Reranker, Scorer
-from ..core.messages import InputError
+from ..core.kernels import Array
+from ..core.messages import InputError, collect_notes
 from ..core.state import State
 from ..data.folds import Protocol
 from ..data.replay import Replay
-from .columns import Columns, columns_for
+from .columns import Columns, columns_for, for_more_items
 from ..rerank.names import get_reranker
 from ..rerank.rules import ItemRules, Rules
 from ..scorers.hybrid import fit_all
 from ..scorers.names import get_scorer
 from ..scorers.trending import Counter
 
-# %% ../../nbs/11_pipeline/01_components.ipynb #58db21fb
+# %% ../../nbs/11_pipeline/01_components.ipynb #252beaca
 MODEL = "model"  # The name of the signal that is the `model` of a run
 
 
@@ -36,6 +40,8 @@ class Recipe:
     methods: Mapping[str, str | None] = field(default_factory=dict)
     rules: Rules = Rules()
     fallback: str = "popularity"  # The signal whose list a request without a history gets
+    span: int | None = None  # The rows that half-lives are shares of; by default those of the data
+    fresh_distances: bool = False  # Do distances between items follow the log?
 
     def only(self, signals: Iterable[str], methods: Iterable[str | None]) -> Self:
         """These signals and re-rankers, and the signals behind the fallback and the popularity."""
@@ -74,6 +80,8 @@ class Components:
     state: State | None = None  # What the counters follow
     item_rules: ItemRules | None = None  # The rules, once fitted; None if there are none
     columns: Columns = field(default_factory=Columns)  # The items that the scorers score
+    train: Dataset | None = None  # What the scorers are fitted on
+    by_id: Array | None = None  # The item codes in the order of their ids, if they are not in that order
 
     @classmethod
     def of(
@@ -113,14 +121,18 @@ class Components:
         """The same, ready for the folds of a protocol. In a replay the counters follow the log."""
         if not isinstance(protocol, Replay):
             return self
-        columns = Columns() if None in self.recipe.signals.values() else columns_for(protocol.data)
+        columns = (
+            Columns()
+            if None in self.recipe.signals.values() or self.recipe.fresh_distances
+            else columns_for(protocol.data)
+        )
         narrow = columns.narrow(protocol.data)
         return replace(self.follow(protocol.state if narrow is protocol.data else State.of(narrow)), columns=columns)
 
     def fit(self, train: Dataset, task: str | None = None, ready: "Components | None" = None) -> Self:
         """Copies that are fitted on `train`. Those in `ready` have been fitted on it before."""
         ready = ready or Components()
-        own = self.follow(State.of(train)) if self.state is None and self.counters else self
+        own = self.follow(State.of(train, self.recipe.span)) if self.state is None and self.counters else self
         models = {name: each for name, each in self.scorers.items() if name not in self.counters}
         narrow = self.columns.narrow(train)
         unfitted = {name: each for name, each in models.items() if name not in ready.scorers}
@@ -130,5 +142,17 @@ class Components:
             scorers={**own.scorers, **{name: fitted[name] for name in models}},
             rerankers={name: ready.rerankers.get(name) or each.fit(train) for name, each in self.rerankers.items()},
             item_rules=self.recipe.rules.on(train) if self.recipe.rules else None,
-            columns=self.columns.fitted_on(narrow),
+            train=narrow,
         )
+
+    def widened(self, wider: Dataset) -> Self:
+        """Fitted components, for the same rows `with_more_items`. No scorer is fitted again."""
+        assert self.train is not None
+        with collect_notes(quiet=True):  # The first fit has said it all.
+            return replace(
+                self,
+                scorers={name: for_more_items(each, self.train) for name, each in self.scorers.items()},
+                rerankers={name: each.fit(wider) for name, each in self.rerankers.items()},
+                item_rules=self.item_rules and self.recipe.rules.on(wider),
+                by_id=np.argsort(encode(wider.item_ids)[1][0]).astype(np.int32),
+            )

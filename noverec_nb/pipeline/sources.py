@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rarity_of', 'Pool', 'stack_pools', 'Block', 'Source', 'Alone', 'Signals', 'Candidates', 'Unruled']
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #04c832fd
+# %% ../../nbs/11_pipeline/03_sources.ipynb #daa6503e
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -17,15 +17,18 @@ import numpy as np
 
 from ..core.dataset import Histories
 from ..core.kernels import Array, kernel
-from ..core.lists import Lists, pick, select_top, stack, top_k
+from ..core.lists import Lists, pick, stack, top_k
 from ..core.requests import Requests
+from ..core.state import State
+from .columns import scores_new_items
 from .components import Components
+from .distances import spaces_at
 from ..rerank.rules import ItemRules
 from ..rerank.shared import unit_scores
 from ..scorers.hybrid import Signal, weighted_sum
 from ..scorers.recommend import allowed_items, relative_popularity, with_fallback
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #89e148c0
+# %% ../../nbs/11_pipeline/03_sources.ipynb #894d1c74
 def rarity_of(popularity: Array) -> Array:
     """0 for the most popular item, and about log 2 more for each halving of the users."""
     return np.asarray(np.log(1.005 / (popularity + 0.005)))
@@ -42,6 +45,7 @@ class Pool:
     lengths: Array  # Per request: the number of items in its history
     pauses: Array  # Per request: the seconds since its user's last row; NaN if that is not known
     fixed: Array  # Per request: does it get the pool's own order under every setting? True for a fallback list
+    state: State | None = None  # What the distances follow, if they do
 
     def __len__(self) -> int:
         return len(self.lists)
@@ -50,6 +54,15 @@ class Pool:
     def rarity(self) -> Array:
         """Requests by items: `rarity_of` their popularity, kept for the many trials of a search."""
         return rarity_of(self.popularity)
+
+    def spaces(self, asked: Requests) -> list[tuple[Array | slice, Requests]]:
+        """Groups of rows, each with `asked` as a re-ranker sees it there. They are kept for the many trials."""
+        if self.state is None:
+            return [(slice(None), asked)]
+        if "_spaces" not in vars(self):
+            times = None if asked.asked_at is None else asked.asked_at[self.lists.users]
+            vars(self)["_spaces"] = spaces_at(self.state, self.state.moments(times, len(self)), self.lists.items)
+        return [(rows, replace(asked, alike=space)) for rows, space in vars(self)["_spaces"]]
 
     def at(self, rows: Array | slice) -> Self:
         """The pools of some of the requests."""
@@ -71,9 +84,9 @@ def stack_pools(pools: Sequence[Pool]) -> Pool:
     if len(pools) == 1:
         return pools[0]
     arrays = {name: np.concatenate([getattr(pool, name) for pool in pools]) for name in _BY_REQUEST}
-    return Pool(stack([pool.lists for pool in pools]), pools[0].signals, **arrays)
+    return Pool(stack([pool.lists for pool in pools]), pools[0].signals, **arrays, state=pools[0].state)
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #7fc07128
+# %% ../../nbs/11_pipeline/03_sources.ipynb #64e43b3a
 class Block:
     """Some requests, and each signal's scores for them."""
 
@@ -89,7 +102,7 @@ class Block:
     @cached_property
     def histories(self) -> Histories:
         """The history of each request."""
-        return self.columns.histories(self.asked, self.users)
+        return self.columns.histories(self.asked, self.users, self.components.train)
 
     @cached_property
     def allowed(self) -> Array:
@@ -99,22 +112,34 @@ class Block:
     def signal(self, name: str) -> Signal:
         """The scores of one of the components."""
         if name not in self._signals:
-            self._signals[name] = Signal.of(self.components.scorers[name], self.histories, self.allowed)
+            scorer = self.components.scorers[name]
+            allowed = self.allowed
+            train = self.components.train
+            if train is not None and train.n_items == allowed.shape[1] and not scores_new_items(scorer):
+                allowed = allowed & train.catalogue
+            self._signals[name] = Signal.of(scorer, self.histories, allowed)
         return self._signals[name]
+
+    def top(self, scores: Array, size: int) -> tuple[Array, Array]:
+        """`top_k`, with ties going to the lower id even where new items have been given the highest codes."""
+        if (by_id := self.components.by_id) is None:
+            return top_k(scores, size)
+        places, best = top_k(scores.take(by_id, axis=1), size)
+        return np.where(places >= 0, by_id[places], places), best
 
     def best(self, scores: Array, size: int) -> Lists:
         """The top items by `scores`, or by the fallback's for a request without a history."""
         scores = with_fallback(scores, self.histories, lambda: self.signal(self.components.recipe.fallback).scores)
         if (rules := self.rules) is not None:
             scores = np.where(self.columns.values(rules.excluded), np.float32(-np.inf), scores)
-        columns, best = top_k(scores, size)
+        columns, best = self.top(scores, size)
         lists = Lists(self.users, self.columns.items(columns), best, self.asked.user_ids, self.asked.item_ids)
         if rules is None or rules.limits is None:
             return lists
         pins = self.columns.of(rules.pinned)
         more = [np.where(self.allowed[:, pins], pins, np.int32(-1))]
         for flags, least in rules.quotas:
-            more.append(top_k(np.where(self.columns.values(flags), scores, -np.inf), 10 * least)[0])
+            more.append(self.top(np.where(self.columns.values(flags), scores, -np.inf), 10 * least)[0])
         return rules.with_more(lists, self.columns.items(np.hstack(more)))
 
     def pool(self, lists: Lists, values: Mapping[str, Array]) -> Pool:
@@ -125,12 +150,18 @@ class Block:
             popularity = lists.lookup(relative_popularity(self.asked), padding=0)
         lengths = self.asked.activity[self.users]
         pauses = self.asked.pauses_of(self.users)
+        state = self.components.state if self.components.recipe.fresh_distances else None
         stacked = np.stack(list(values.values()), axis=1)
-        return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, fixed=lengths == 0)
+        return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, lengths == 0, state)
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #990deb7f
+# %% ../../nbs/11_pipeline/03_sources.ipynb #52d730da
 class Source(ABC):
     """Gives each request a pool."""
+
+    @property
+    def holds_new(self) -> bool:
+        """Does an item without users keep its place in or out of the list?"""
+        return False
 
     @property
     @abstractmethod
@@ -163,15 +194,11 @@ class Alone(Source):
 
 
 @kernel
-def _lift_best(scores: Array, n: int, lift: float, total: Array) -> None:
-    """In each row, add `lift` to the total of the `n` items with the best scores."""
-    items = np.empty(min(n, scores.shape[1]), np.int32)
-    best = np.empty(min(n, scores.shape[1]))
-    for row in range(len(scores)):
-        select_top(scores[row], items, best)
-        for item in items:
-            if item >= 0:
-                total[row, item] += np.float32(lift)
+def _lift(columns: Array, lift: float, total: Array) -> None:
+    for row in range(len(columns)):
+        for column in columns[row]:
+            if column >= 0:
+                total[row, column] += np.float32(lift)
 
 
 @dataclass(frozen=True)
@@ -192,7 +219,7 @@ class Signals(Source):
         total = weighted_sum(block.signal, self.weights, block.allowed.shape)
         more_than_any_sum = float(sum(self.weights.values()))
         for name in [name for name, weight in self.weights.items() if weight and self.each]:
-            _lift_best(block.signal(name).scores, self.each, more_than_any_sum, total)
+            _lift(block.top(block.signal(name).scores, self.each)[0], more_than_any_sum, total)
         lists = block.best(np.where(block.allowed, total, np.float32(-np.inf)), self.size)
         columns = block.columns.of(lists.items)
         return block.pool(lists, {name: block.signal(name).values(columns) for name in self.weights})
@@ -203,6 +230,7 @@ class Candidates(Source):
     """Another model's lists, with the one signal `score`."""
 
     scale: bool = True  # Put each request's scores on 0 to 1?
+    holds_new: bool = False
 
     @property
     def scorers(self) -> tuple[str, ...]:

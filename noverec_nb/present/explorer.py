@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/16_present/09_explorer.ipynb #061eed79
+# %% ../../nbs/16_present/09_explorer.ipynb #3700ff06
 from collections.abc import Mapping
 from dataclasses import replace
 from html import escape
@@ -31,7 +31,7 @@ from ..rerank.shared import item_names
 from ..search.design import make_design
 from ..search.validation import validations
 from ..serve.recommender import Recommender
-from ..serve.settings import Model, pipeline_in, suited
+from ..serve.settings import Model, suited, to_serve
 from ..serve.tuned import TunedReranker
 
 # %% ../../nbs/16_present/09_explorer.ipynb #d228092d
@@ -110,7 +110,7 @@ def _users_to_show(run: Run) -> list[tuple[str, Any]]:
     ids = rows["user_id"].drop_duplicates()[:1000]
     return list(zip(ids.astype(TEXT), ids.tolist(), strict=True))
 
-# %% ../../nbs/16_present/09_explorer.ipynb #72dafb11
+# %% ../../nbs/16_present/09_explorer.ipynb #3f723a90
 _LARGEST = {"novelty": 2.0, "rarity": 0.5, "correction": 1.0, "diversity": 1.0}
 
 
@@ -130,7 +130,7 @@ class Explorer:
         self._start = self._pipeline(self._system)
         self._trial = _Trial(run, self._start)
         kind = Recommender if run.command == "run" else TunedReranker
-        self._served = kind.of(self._start, run.data, run.options.seed)
+        self._served = kind.of(self._start, run.data)
 
         self.knobs, self.weights = self._sliders()
         self.user = ipywidgets.Dropdown(options=_users_to_show(run), description="User")
@@ -150,7 +150,7 @@ class Explorer:
 
     def _pipeline(self, setting: Mapping[str, Any]) -> Pipeline:
         with collect_notes(quiet=True):  # The screen itself says that there is no guarantee.
-            return pipeline_in(self._run, setting, self._parts)
+            return to_serve(self._run, setting, self._parts)[0]
 
     def _sliders(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The sliders of the knobs and of the signals, without those whose two ends change no list."""
@@ -193,9 +193,9 @@ class Explorer:
     @property
     def code(self) -> str:
         """The line of Python that gives the model of this setting, if the run is called `result`."""
-        setting = self.setting if self.by_hand else self._system.get("system")
+        setting = self.setting if self.by_hand else self._system.get("system", self._run.roles.chosen)
         name = "recommender" if self._run.command == "run" else "reranker"
-        return f"{name} = result.{name}({repr(setting) if setting else ''})"
+        return f"{name} = result.{name}({'' if setting == self._run.default else repr(setting)})"
 
     def reset(self) -> None:
         """Put every slider back to its start."""
@@ -214,19 +214,21 @@ class Explorer:
         return self._model(TunedReranker)
 
     def _model(self, kind: type[Model]) -> Model:
-        run = self._run
-        pipeline = pipeline_in(suited(kind, run), self.setting, self._parts)
-        if isinstance(self._served, kind):
-            return self._served.turned(pipeline)
-        return kind.of(pipeline, run.data, run.options.seed)
+        pipeline, terms = to_serve(suited(kind, self._run), self.setting, self._parts)
+        return kind(
+            pipeline,
+            self._run.data,
+            terms,
+            self._served.pipeline.components if isinstance(self._served, kind) else None,
+        )
 
-    def _list_of(self, user: Any, pipeline: Pipeline) -> list[Any]:
-        served = self._served.turned(pipeline)
+    def _list_of(self, user: Any) -> list[Any]:
         candidates = self._run.candidates
         with collect_notes(quiet=True):
+            served = self._model(type(self._served))
             if isinstance(served, Recommender):
                 return list(served.recommend([user])["item_id"].tolist())
-            assert candidates is not None
+            assert candidates is not None and isinstance(served, TunedReranker)
             own = candidates[candidates["user_id"] == user]
             latest = own[own["timestamp"] == own["timestamp"].max()] if "timestamp" in own else own
             return list(served.apply(latest)["item_id"].tolist())
@@ -251,7 +253,7 @@ class Explorer:
             self._numbers.value = self._listing.value = ""
             return
         self.values = self._trial.values(pipeline)
-        self.items = self._list_of(self.user.value, pipeline)
+        self.items = self._list_of(self.user.value)
 
         data = self._run.data
         names = item_names(self._run.data)

@@ -88,7 +88,7 @@ def users_for_online_test(
         return np.nan
     return rounded_up(((ndtri(0.975) + ndtri(0.8)) * np.hypot(*spreads) / gap) ** 2)
 
-# %% ../../nbs/16_present/01_findings.ipynb #6d980735
+# %% ../../nbs/16_present/01_findings.ipynb #5d92ae38
 @dataclass(frozen=True, eq=False)
 class Findings:
     """The numbers that decide what a run advises."""
@@ -132,7 +132,7 @@ class Findings:
     def moved(self) -> bool:
         """Is the chosen system another than the reference?"""
         run = self.run
-        return run.systems[run.roles.chosen].knobs.active
+        return run.certificate.verdict == "kept" or run.systems[run.roles.chosen].knobs.active
 
     @property
     def systems(self) -> list[str]:
@@ -193,7 +193,7 @@ class Findings:
         """The system that the advice is to use, or to try."""
         if self.outcome is Outcome.SIMPLE_LIST:
             return str(self.rival)
-        return self.run.roles.reference if self.outcome is Outcome.NOTHING_SAFE else self.run.roles.chosen
+        return self.run.roles.chosen if self.outcome is Outcome.SHIP else self.run.roles.reference
 
     @property
     def online_users(self) -> float:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rules', 'for_rules', 'ItemRules', 'note_unmet', 'InOrder']
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #ff055ad3
+# %% ../../nbs/05_rerank/12_rules.ipynb #5a500067
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
@@ -26,6 +26,7 @@ from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, counted, note
 from ..core.requests import Train
 from ..data.attributes import cells_of, column_of, flagged, item_ids_in, long_table, values_of
+from ..data.features import column_names
 from .greedy import Greedy
 
 # %% ../../nbs/05_rerank/12_rules.ipynb #209515fb
@@ -96,10 +97,12 @@ class Rules:
             excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #2968535a
+# %% ../../nbs/05_rerank/12_rules.ipynb #11fe8931
 def for_rules(data: Dataset, rules: Rules) -> Dataset:
-    """`data` with only those columns of the items table that `rules` name."""
+    """`data` with only those columns of the items table that `rules` name, and those of the log that are features."""
     columns = dict.fromkeys(column_of(data, name) for name in [*rules.at_most, *rules.at_least])
+    if data.listed is None and data.attributes is not None:  # With newer rows, the features are made again.
+        columns |= dict.fromkeys(column_of(data, name) for name in column_names(data.feature_columns))
     return replace(data, attributes=long_table({column: cells_of(data, column) for column in columns}))
 
 
@@ -193,7 +196,8 @@ class ItemRules:
 
     def excluding(self, codes: Iterable[int]) -> Self:
         """The same rules, with more items excluded. The code -1 is passed over."""
-        other = copy(self)  # A copy keeps `pinned` and `quotas`.
+        _ = self.pinned, self.quotas  # Worked out once, for all the copies
+        other = copy(self)
         vars(other)["excluded"] = self.excluded.copy()
         other.excluded[[code for code in codes if code >= 0]] = True
         return other

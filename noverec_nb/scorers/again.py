@@ -17,7 +17,7 @@ from ..core.kernels import Array, kernel
 from ..core.meaning import number_pairs
 from ..core.messages import InputError, check_choice, check_share
 
-# %% ../../nbs/03_scorers/13_again.ipynb #8e90055a
+# %% ../../nbs/03_scorers/13_again.ipynb #ef1da179
 @kernel
 def _ages(users: Array, items: Array, times: Array, n_items: int) -> Array:
     """Per row: 1 in its user's latest order, 2 in the one before, and so on; 0 if its order has the item again."""
@@ -52,6 +52,7 @@ class BuyAgain(Scorer):
 
     needs_time = True
     scaled = True
+    any_item = True
 
     def __init__(
         self,
@@ -81,10 +82,10 @@ class BuyAgain(Scorer):
         counts = np.zeros((len(histories.users), histories.n_items), np.float32)
         np.add.at(counts, (rows.users, rows.items), (ages ** -float(self.decay)).astype(np.float32))
         counts /= counts.max(axis=1, keepdims=True, initial=1)
-        counts += self.trace_
+        counts[:, : len(self.trace_)] += self.trace_
         return counts
 
-# %% ../../nbs/03_scorers/13_again.ipynb #740357f5
+# %% ../../nbs/03_scorers/13_again.ipynb #865e8bcd
 def _chances_to_reorder(rows: Events, n_items: int) -> tuple[Events, Array, Array]:
     """Each user and item once; the user's orders that hold the item; and all their orders since its first."""
     rows, ages = _orders(rows, n_items)
@@ -97,6 +98,7 @@ class ReorderRate(Scorer):
 
     needs_time = True
     scaled = True
+    any_item = True
 
     def __init__(
         self,
@@ -112,7 +114,8 @@ class ReorderRate(Scorer):
             data.every_row.at(data.meaning.wanted(data.every_row)), data.n_items
         )
         again, later = (np.bincount(pairs.items, each - 1, data.n_items) for each in [taken, offered])
-        self.rates_ = (again + 30 * again.sum() / max(later.sum(), 1)) / (later + 30)
+        mean = again.sum() / max(later.sum(), 1)
+        self.rates_ = np.append((again + 30 * mean) / (later + 30), mean)  # The last is for any newer item.
         return self
 
     def score(self, histories: Histories) -> Array:
@@ -120,5 +123,7 @@ class ReorderRate(Scorer):
         rows, meaning = histories.every_row
         pairs, taken, offered = _chances_to_reorder(rows.at(meaning.wanted(rows)), histories.n_items)
         rates = np.zeros((len(histories.users), histories.n_items), np.float32)
-        rates[pairs.users, pairs.items] = taken / (offered + 2) if self.among == "own" else self.rates_[pairs.items]
+        rates[pairs.users, pairs.items] = (
+            taken / (offered + 2) if self.among == "own" else self.rates_.take(pairs.items, mode="clip")
+        )
         return rates

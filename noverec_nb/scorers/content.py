@@ -17,7 +17,7 @@ from ..core.messages import InputError
 from ..core.similarity import is_embedding
 from .linear import LinearScorer, csr_parts, dense_product, unit_rows
 
-# %% ../../nbs/03_scorers/05_content.ipynb #129701fe
+# %% ../../nbs/03_scorers/05_content.ipynb #1785d7d4
 @kernel
 def _spread(profiles: Array, directions: Csr, out: Array) -> None:
     """Add `profiles @ directions` to `out`."""
@@ -49,6 +49,8 @@ class Content(LinearScorer):
         return self
 
     def _profiles(self, weighted: sparse.csr_array) -> Array:
+        if weighted.shape[1] > self.features_.shape[0]:  # Items that are newer than the fit have no features.
+            weighted = weighted[:, : self.features_.shape[0]]
         if isinstance(self.features_, np.ndarray):
             return np.asarray(weighted @ self.features_)
         return dense_product(weighted, self.features_)

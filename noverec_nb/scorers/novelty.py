@@ -16,11 +16,12 @@ from ..core.kernels import Array
 from ..core.messages import check_share
 from .recommend import relative_popularity
 
-# %% ../../nbs/03_scorers/07_novelty.ipynb #bccc9c06
+# %% ../../nbs/03_scorers/07_novelty.ipynb #0d05d428
 class UserNovelty(Scorer):
     """A bonus for unpopular and recent items, as strong as the user's appetite for unpopular ones."""
 
     scaled = True
+    any_item = True
 
     def __init__(
         self,
@@ -40,5 +41,9 @@ class UserNovelty(Scorer):
 
     def score(self, histories: Histories) -> Array:
         """Each user's appetite times each item's bonus."""
-        appetite = histories.matrix() @ self.unpopularity_ / np.maximum(histories.lengths, 1)
-        return np.outer(appetite.astype(np.float32), self.bonus_.astype(np.float32))
+        newer = (0, histories.n_items - len(self.bonus_))  # Such an item has no users, and is the most recent.
+        unpopularity, bonus = (
+            np.pad(each, newer, constant_values=1) if newer[1] else each for each in [self.unpopularity_, self.bonus_]
+        )
+        appetite = histories.matrix() @ unpopularity / np.maximum(histories.lengths, 1)
+        return np.outer(appetite.astype(np.float32), bonus.astype(np.float32))

@@ -17,11 +17,12 @@ from ..core.kernels import Array, count_below, kernel
 from ..core.messages import InputError
 from ..core.state import State, era_of, total_in
 
-# %% ../../nbs/03_scorers/11_trending.ipynb #c8f6c29d
+# %% ../../nbs/03_scorers/11_trending.ipynb #48c9bea2
 class Counter(Scorer):
     """A scorer that fits nothing. It counts the rows of a `State` that are earlier than each request."""
 
     needs_time = True
+    any_item = True
     half_life: float | None
 
     def fit(self, data: Dataset) -> Self:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Choices', 'targets_table', 'with_ladder']
 
-# %% ../../nbs/13_search/07_choices.ipynb #5ab44c2b
+# %% ../../nbs/13_search/07_choices.ipynb #8abcb498
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,17 +15,19 @@ import pandas as pd
 from ..core.ids import TEXT
 from ..core.kernels import Array
 from ..data.folds import Fold
+from ..experiment.certificate import Conditions
 from ..experiment.ladder import order_rungs
 from ..experiment.plan import Plan, Roles
 from ..experiment.run import PoolSize
 from ..experiment.statistics import means
 from ..pipeline.correction import Knobs
-from ..pipeline.pipeline import Pipeline
+from ..pipeline.pipeline import Pipeline, n_candidates
 from ..pipeline.sources import Source
+from ..pipeline.unknown import lack_scores, typical_scores
 from .discovery import losses, search_discovery
 from .validation import Validation
 
-# %% ../../nbs/13_search/07_choices.ipynb #a3ce6523
+# %% ../../nbs/13_search/07_choices.ipynb #eed51934
 @dataclass(frozen=True, eq=False)
 class Choices:
     """All that validation decided."""
@@ -38,6 +40,7 @@ class Choices:
     ladder: pd.DataFrame  # Each rung on validation
     pool: PoolSize
     heldout: pd.DataFrame  # The validation's targets
+    conditions: Conditions  # As far as the validation settles them
 
 
 def targets_table(fold: Fold, judged: Array) -> pd.DataFrame:
@@ -48,6 +51,13 @@ def targets_table(fold: Fold, judged: Array) -> pd.DataFrame:
         targets = targets.take(np.isin(targets.users, judged))
     table = targets.to_frame()[["user_id", "item_id"]]
     return table.assign(timestamp=np.asarray(fold.asked.asked_at)[targets.users]) if timed else table
+
+
+def _conditions(validation: Validation, k: int) -> Conditions:
+    """What is known of the scores of your own model, and of how many items it offers."""
+    offered = validation.folds[0].candidates
+    ranks_alone = offered is not None and lack_scores(offered.scores).mean() > 0.5
+    return Conditions(depth=n_candidates(k), typical_scores=typical_scores(validation.pools), scored=not ranks_alone)
 
 
 def with_ladder(
@@ -77,4 +87,5 @@ def with_ladder(
         ladder=steps.table.assign(loss=loss, likely_loss=loss + 2 * error).iloc[rungs].reset_index(drop=True),
         pool=PoolSize(validation.pools[0].values.shape[2], validation.pool_recall()),
         heldout=targets_table(validation.folds[0], np.concatenate([fold.users for fold in validation.folds])),
+        conditions=_conditions(validation, reference.k) if len(reference.source.scorers) < 2 else Conditions(),
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['conclude']
 
-# %% ../../nbs/13_search/09_conclude.ipynb #be4c57dd
+# %% ../../nbs/13_search/09_conclude.ipynb #fcd756a6
 from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
@@ -17,9 +17,9 @@ from ..core.ids import TEXT
 from ..core.messages import counted, note
 from ..core.requests import NO_HISTORY
 from ..data.folds import Protocol
-from ..data.replay import Replay
+from ..data.replay import WINDOWS, Replay
 from ..data.values import show_time
-from ..experiment.certificate import Certificate, certify, rung_name
+from ..experiment.certificate import CERTIFIED, Certificate, Conditions, certify, rung_name
 from ..experiment.plan import Plan, Roles
 from ..experiment.run import About, Run
 from ..experiment.statistics import Measurements, compare, means, with_jackknife
@@ -33,7 +33,7 @@ from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #31a7cce7
+# %% ../../nbs/13_search/09_conclude.ipynb #4f940808
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -97,7 +97,7 @@ def _renamed(scored: Scored, names: Mapping[str, str], plan: Plan) -> Scored:
     }
     strangers = scored.strangers
     if strangers is not None:
-        strangers = replace(strangers, systems={name: strangers.systems[source] for name, source in names.items()})
+        strangers = replace(strangers, systems=dict.fromkeys(names, next(iter(strangers.systems.values()))))
     return replace(scored, lists=lists, values=replace(scored.values, systems=systems), strangers=strangers)
 
 
@@ -116,7 +116,7 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         if undefined and np.ndim(values) and not label.startswith(REPEAT_METRICS[:2]):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/13_search/09_conclude.ipynb #1ebb1d0b
+# %% ../../nbs/13_search/09_conclude.ipynb #db97ff84
 def _periods(protocol: Protocol, scored: Scored) -> dict[str, tuple[str, str]]:
     """The first and the last time of the test's targets, and in a replay those of each window."""
     targets = scored.last.targets
@@ -131,9 +131,18 @@ def _periods(protocol: Protocol, scored: Scored) -> dict[str, tuple[str, str]]:
     return {name: (show_time(own.min(), times), show_time(own.max(), times)) for name, own in spans.items()}
 
 
+def _conditions(design: Design, choices: Choices) -> Conditions:
+    protocol = design.protocol
+    if isinstance(protocol, Replay):
+        return replace(choices.conditions, refresh=protocol.refresh)
+    offered = next(protocol.folds("test")).candidates
+    return choices.conditions if offered is None else replace(choices.conditions, depth=int(offered.lengths.max()))
+
+
 def _about(design: Design, scored: Scored) -> About:
     requests = scored.values.requests
     cold = requests["situation"] == NO_HISTORY
+    replay = design.protocol if isinstance(design.protocol, Replay) else None
     return About(
         name=design.data.name,
         split=design.split,
@@ -143,11 +152,13 @@ def _about(design: Design, scored: Scored) -> About:
         set_aside=design.set_aside,
         test_users=requests["user"].nunique(),
         test_requests=len(requests),
-        sampled=isinstance(design.protocol, Replay) and design.protocol.sampled,
+        sampled=replay is not None and replay.sampled,
         cold_users=0 if scored.last.candidates is not None else int(cold.sum()),
+        refresh_reason=design.refresh_reason,
+        unknown_share=replay.unknown_share(WINDOWS["test"], targets=True) if replay else np.nan,
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #4878b8d4
+# %% ../../nbs/13_search/09_conclude.ipynb #dd7ab06a
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
@@ -156,12 +167,12 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
     if components.recipe.rules:
         beside["unruled"] = replace(reference, source=Unruled(reference.source))
     folds = design.protocol.folds("test")
-    certificate, everything = certify(reference, choices.rungs, folds, plan.options.budget, plan.metrics, beside)
+    certificate, everything = certify(
+        reference, choices.rungs, folds, plan.options.budget, plan.metrics, _conditions(design, choices), beside
+    )
     chosen = replace(reference, knobs=choices.rungs[certificate.rung])
     names = {name: name for name in choices.systems}
-    scored = _renamed(
-        everything, names | {roles.reference: rung_name(0), roles.chosen: rung_name(certificate.rung)}, plan
-    )
+    scored = _renamed(everything, names | {roles.reference: rung_name(0), roles.chosen: CERTIFIED}, plan)
     _note_gaps(scored, roles.chosen, plan.options.k)
     by_user = scored.values.by_user()
     comparisons = _comparisons(by_user, roles, certificate)
@@ -177,6 +188,7 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
             for name, each in (choices.systems | {roles.chosen: chosen}).items()
         },
         certificate=certificate,
+        default=roles.chosen,
         data=design.data,
         exposure=reference.exposure,
         objects=plan.objects,
@@ -194,6 +206,11 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         spread={name: pd.Series(each[plan.metrics[0].label]).std() for name, each in by_user.items()},
         better={metric.label: metric.better for metric in plan.metrics},
         unnamed_metrics=unnamed_metrics,
-        examples=examples(scored, chosen, roles.reference, options.seed),
+        examples=examples(
+            scored,
+            lambda situation: replace(reference, knobs=choices.rungs[certificate.rung_for(situation)]),
+            roles.reference,
+            options.seed,
+        ),
         versions={name: version(name) for name in ["noverec_nb", "numpy", "scipy", "pandas", "numba", "scikit-learn"]},
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATHS', 'config_text', 'sources_in', 'read_config']
 
-# %% ../../nbs/14_store/04_config.ipynb #e88444cf
+# %% ../../nbs/14_store/04_config.ipynb #88029613
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -17,7 +17,7 @@ import tomli_w
 
 from ..core.messages import InputError
 from ..data.attributes import is_table_name
-from ..data.known import KNOWN
+from ..data.known import EMBEDDED, KNOWN
 from ..experiment.options import Options, declared
 
 # %% ../../nbs/14_store/04_config.ipynb #e6a12b4c
@@ -41,7 +41,7 @@ def config_text(
     }
     return f"# To repeat this: noverec {command} --config config.toml\n{tomli_w.dumps(given)}"
 
-# %% ../../nbs/14_store/04_config.ipynb #3ae0ef1b
+# %% ../../nbs/14_store/04_config.ipynb #27554441
 PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run")
 _WORDS = ("model", "method", "dates", "scheduler", "system")
 _LISTS = ("goals", "methods", "metrics", "signals", "columns", "features")
@@ -83,7 +83,7 @@ def read_config(path: str | PathLike[str], allowed: Collection[str]) -> dict[str
         if not all(isinstance(value, str) for value in values):
             raise InputError(f"In {path.name}, `{name}` is {settings[name]!r}. Give it as text, in quotes.")
     for name in settings.keys() & PATHS:
-        settings[name] = _beside(path.parent, settings[name], ["movielens-small", *KNOWN] if name == "data" else [])
+        settings[name] = _beside(path.parent, settings[name], [*EMBEDDED, *KNOWN] if name == "data" else [])
     for table in [settings, settings.get("rules")]:
         if isinstance(table, dict) and is_table_name(table.get("exclude")):
             table["exclude"] = _beside(path.parent, table["exclude"])

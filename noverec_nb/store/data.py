@@ -23,7 +23,7 @@ from ..core.meaning import Meaning
 from ..data.attributes import long_table
 from .folders import read_json, write_json
 
-# %% ../../nbs/14_store/02_data.ipynb #eb7b096c
+# %% ../../nbs/14_store/02_data.ipynb #1be038e4
 def type_name(dtype: Any) -> str:
     """A column's type, under a name that every version of pandas gives it."""
     return "str" if dtype == TEXT else str(dtype)
@@ -49,7 +49,11 @@ def _take_apart(data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
     rows = replace(
         data.every_row, rows=np.arange(len(data.every_row), dtype=np.int32)
     )  # Their order is all that matters.
-    arrays = {name: column for name, column in {**vars(rows), "listed": data.listed}.items() if column is not None}
+    arrays = {
+        name: column
+        for name, column in {**vars(rows), "listed": data.listed, "item_counts": data.item_counts}.items()
+        if column is not None
+    }
     words: dict[str, Any] = {"name": data.name, "notes": data.notes, "feature_names": data.feature_names}
     words |= {"meaning": vars(data.meaning), "feature_columns": data.feature_columns, "merged": bool(data.all_rows)}
     for name, ids in [("user_ids", data.user_ids), ("item_ids", data.item_ids)]:
@@ -77,6 +81,7 @@ def _put_together(arrays: Mapping[str, Any], words: Mapping[str, Any]) -> Datase
         **{name: pd.Index(words[name]["data"], named_type(words[name]["dtype"])) for name in ["user_ids", "item_ids"]},
         **vars(rows),
         listed=arrays.get("listed"),
+        item_counts=arrays.get("item_counts"),
         features=sparse.csr_array(parts, shape=tuple(words["shape"])) if "shape" in words else None,
         feature_names=tuple(words["feature_names"]),
         titles=None if words["titles"] is None else np.array(words["titles"], dtype=object),
@@ -89,16 +94,16 @@ def _put_together(arrays: Mapping[str, Any], words: Mapping[str, Any]) -> Datase
     return data.of_rows(rows) if words.get("merged") else data
 
 
-def write_data(folder: Path, data: Dataset, exposure: pd.Series | None) -> None:
+def write_data(folder: Path, data: Dataset, exposure: pd.Series | None, name: str = "data") -> None:
     """Save `data`, which has been through `for_rules`, and the exposure of each of its items."""
     arrays, words = _take_apart(data)
     measured = {} if exposure is None else {"exposure": exposure.to_numpy()}
-    np.savez(folder / "data.npz", **arrays, **measured)
-    write_json(folder / "data.json", words)
+    np.savez(folder / f"{name}.npz", **arrays, **measured)
+    write_json(folder / f"{name}.json", words)
 
 
-def read_data(folder: Path) -> tuple[Dataset, pd.Series | None]:
+def read_data(folder: Path, name: str = "data") -> tuple[Dataset, pd.Series | None]:
     """What `write_data` saved."""
-    with np.load(folder / "data.npz", allow_pickle=False) as arrays:
-        data = _put_together(arrays, read_json(folder / "data.json"))
+    with np.load(folder / f"{name}.npz", allow_pickle=False) as arrays:
+        data = _put_together(arrays, read_json(folder / f"{name}.json"))
         return data, pd.Series(arrays["exposure"], data.item_ids) if "exposure" in arrays else None

@@ -41,7 +41,7 @@ def read_json(path: Path) -> Any:
     """What `write_json` saved."""
     return json.loads(path.read_text(encoding="utf-8"))
 
-# %% ../../nbs/14_store/01_folders.ipynb #da222988
+# %% ../../nbs/14_store/01_folders.ipynb #85c7912f
 _LOCK = "noverec.lock"
 
 
@@ -86,6 +86,11 @@ def _move(names: Iterable[Path], old: Path, new: Path) -> None:
         (old / name).rename(target)
 
 
+def _own_digest(manifest: Mapping[str, Any]) -> str:
+    said = {name: value for name, value in plain(manifest).items() if name != "sha256"}
+    return hashlib.sha256(json.dumps(said, sort_keys=True).encode()).hexdigest()
+
+
 def _listed_files(manifest: Mapping[str, Any]) -> Iterable[str]:
     return list(manifest.get("files", []))
 
@@ -99,6 +104,7 @@ class Folder:
     format: int  # The newest that this version reads, and the one that it writes
     maker: str  # What makes one, for messages
     own_files: Callable[[Mapping[str, Any]], Iterable[str]] = _listed_files  # Given the manifest
+    sealed_from: int = 1  # The first format whose manifest has a checksum of itself
 
     def is_at(self, folder: Path) -> bool:
         """Does `folder` hold one of this kind?"""
@@ -112,7 +118,8 @@ class Folder:
         """Write the manifest: `about`, and a checksum of every file that is there."""
         paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != self.manifest)
         files = {path.relative_to(folder).as_posix(): digest(path) for path in paths}
-        write_json(folder / self.manifest, {**about, "files": files})
+        manifest = {**about, "files": files}
+        write_json(folder / self.manifest, {**manifest, "sha256": _own_digest(manifest)})
 
     @contextmanager
     def opening(self, folder: Path, reads: Callable[[str], bool]) -> Iterator[dict[str, Any]]:
@@ -125,6 +132,10 @@ class Folder:
             newer = f"{folder} has format {manifest['format']}; this version reads {self.format}"
             raise InputError(f"{newer}. Upgrade noverec_nb.")
         try:
+            if (manifest["format"] >= self.sealed_from or "sha256" in manifest) and manifest.get(
+                "sha256"
+            ) != _own_digest(manifest):
+                raise ValueError(f"{self.manifest} is not as it was written")
             for name in _changed(folder, manifest):
                 if reads(name):
                     raise ValueError(f"{name} is not as it was written")

@@ -30,8 +30,8 @@ from .data import named_type, read_data, type_name, write_data
 from .folders import Folder
 from .formats import files_of, ids_are_escaped, upgrade_run
 
-# %% ../../nbs/14_store/06_runs.ipynb #e4d4e42e
-RUN = Folder("run", "run.json", format=3, maker="`noverec run`", own_files=files_of)
+# %% ../../nbs/14_store/06_runs.ipynb #83abdfe4
+RUN = Folder("run", "run.json", format=3, maker="`noverec run`", own_files=files_of, sealed_from=3)
 CSV_FILES = [f"{name.replace('scored', 'lists')}.csv" for name in TABLES]
 _APART = {*TABLES, "data", "exposure", "objects", "config"}  # The fields of a run that `run.json` does not hold
 
