@@ -47,7 +47,9 @@ def news_log(days=120, users=400, per_day=12, seed=0):
             for step in range(min(rng.integers(1, 4), np.count_nonzero(chances))):
                 item = rng.choice(len(born), p=chances / chances.sum())
                 liking[item] = chances[item] = 0
-                rows.append((f"reader-{user}", f"story-{item * 7919 % 10_007}", START + int(visit * 86_400) + 90 * step))
+                rows.append(
+                    (f"reader-{user}", f"story-{item * 7919 % 10_007}", START + int(visit * 86_400) + 90 * step)
+                )
     return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]).sort_values("timestamp", ignore_index=True)
 
 

@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #7a497fd0
+# %% ../../nbs/09_core/08_dataset.ipynb #e7593d7a
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -384,6 +384,10 @@ class Dataset:
     def with_rows(self, interactions: Events, all_rows: Events | None = None) -> Self:
         """The same ids and items, with other interactions."""
         return replace(self, **vars(interactions), all_rows=all_rows, origin=None, item_counts=None)
+
+    def without_rows(self) -> Self:
+        """The same ids and items, with no interaction."""
+        return self.with_rows(self.interactions.at(slice(0)))
 
     def of_rows(self, rows: Events) -> Self:
         """The same ids and items, with the interactions that these rows make. They must be in order."""

@@ -119,7 +119,7 @@ class Reranker(ABC):
         scores = np.where(places >= 0, k - np.arange(k, dtype=float), np.nan)
         return replace(candidates, items=items, scores=scores, limits=None)
 
-# %% ../../nbs/09_core/15_interfaces.ipynb #83afc9da
+# %% ../../nbs/09_core/15_interfaces.ipynb #c7b6fff5
 @dataclass(frozen=True)
 class Metric(ABC):
     """A measure of lists cut at rank `k`. Options are the fields of a frozen dataclass."""
@@ -155,7 +155,7 @@ class Metric(ABC):
         """Measure `lists`. Popularity, profiles and features come from `train`, relevance from `test`."""
         if test is None and "test" in self.needs:
             raise InputError(f"{self.label} needs held-out interactions. Pass `test`.")
-        return self.measure(lists.top(self.k), train, train.past.take(np.arange(0)) if test is None else test)
+        return self.measure(lists.top(self.k), train, train.past.without_rows() if test is None else test)
 
 
 def average(values: Array | float) -> float:

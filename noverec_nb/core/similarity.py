@@ -169,7 +169,7 @@ def mean_distance(space: Space, item: int, others: Array, scratch: Array, undefi
             count += 1
     return total / count if count else undefined
 
-# %% ../../nbs/09_core/07_similarity.ipynb #1b369b2a
+# %% ../../nbs/09_core/07_similarity.ipynb #5bbd59a6
 def _of_rows(row_of: Array, rows: sparse.csr_array) -> Space:
     """A space with nothing but its rows."""
     squares = np.add.reduceat(np.append(rows.data, 0) ** 2, rows.indptr[:-1]) if rows.shape[0] else np.zeros(0)
@@ -247,7 +247,7 @@ def sparse_space(features: sparse.csr_array, priority: Array, table_rows: int = 
         table = head @ head.T.toarray(order="C")
     else:
         table = np.ascontiguousarray((head @ head.T).toarray())
-    wants_bits = table_rows == TABLE_ROWS < rows.shape[0] and (rows.data == 1).all()
+    wants_bits = rows.shape[0] > table_rows and (rows.data == 1).all()
     bits = _as_bits(rows[: 8 * BITS_BYTES // rows.shape[1] if wants_bits else 0])
     return _of_rows(row_of, rows)._replace(table=table, bits=bits)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['era_of', 'total_in', 'State']
 
-# %% ../../nbs/09_core/13_state.ipynb #5a9d24e0
+# %% ../../nbs/09_core/13_state.ipynb #0ec0bd62
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Self
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .dataset import Dataset, runs_of
-from .events import Events, draw_lots
+from .events import VISIT_SECONDS, Events, draw_lots, ticks_per_second
 from .ids import encode, hash_ids
 from .kernels import Array, kernel, subkernel
 from .meaning import Meaning, number_pairs
@@ -42,7 +42,7 @@ def _add_up(places: Array, firsts: Array, clocks: Array, rate: float, totals: Ar
         so_far = total_in(era, totals[place - 1], clocks[place - 1], rate) if place > firsts[entry] else 0.0
         totals[place] = so_far + 2.0 ** (rate * clocks[place] - 512 * era)
 
-# %% ../../nbs/09_core/13_state.ipynb #86a8ea76
+# %% ../../nbs/09_core/13_state.ipynb #da34151f
 def _in_order(rows: Events, user_ids: pd.Index, item_ids: pd.Index, seed: int) -> Events:
     """`rows` by time, then by user id, and then as `Dataset.ordered` has them."""
     times = [] if rows.timestamps is None else [rows.timestamps]
@@ -122,7 +122,7 @@ class State:
             self._enter(name, since=kept)
 
     def shelves(self, name: str) -> Shelves:
-        """The `rows`, `paths`, `visits` or `targets`. From the first call on, `observe` keeps them current."""
+        """The shelves of this name. From the first call on, `observe` keeps them current."""
         if name not in self._shelves:
             if name == "visits":
                 self.shelves("paths")
@@ -131,7 +131,7 @@ class State:
         return self._shelves[name]
 
     def totals(self, name: str, rate: float) -> Array:
-        """The running totals of the `visits` or the `targets`. From the first call on, they are kept current too."""
+        """The running totals on the shelves of the items. From the first call on, they are kept current too."""
         shelves = self.shelves(name)
         if (name, rate) not in self._rates:
             totals = shelves.columns[str(rate)] = np.zeros(len(shelves.columns["clocks"]))
@@ -162,6 +162,16 @@ class State:
         firsts = places[number_pairs(rows)[1]]
         return np.sort(firsts[firsts >= since])
 
+    def _comebacks(self, rows: Events) -> Array:
+        """Per row of whole histories: is it positive, and among the first three of a visit that is not the first?"""
+        times = np.asarray(rows.timestamps)
+        pause = VISIT_SECONDS * (ticks_per_second(np.asarray(self.times)) or np.inf)
+        same_user = np.diff(rows.users, prepend=-1) == 0
+        back = same_user & (np.diff(times, prepend=times[:1]) > pause)
+        numbers = np.arange(len(rows))
+        start = np.maximum.accumulate(np.where(back | ~same_user, numbers, 0))
+        return np.asarray(self.meaning.positive(rows) & back[start] & (numbers - start < 3))
+
     def _enter(self, name: str, since: int) -> None:
         """Put the rows from `since` on onto one kind of shelves."""
         at: Array
@@ -170,7 +180,8 @@ class State:
         elif name == "targets" and self.meaning.repeats:
             at = since + np.flatnonzero(self.meaning.wanted(self._store.at(slice(since, len(self)))))
         else:
-            at = self._firsts(self.meaning.wanted if name == "targets" else self.meaning.positive, since)
+            counts = {"targets": self.meaning.wanted, "comebacks": self._comebacks}.get(name, self.meaning.positive)
+            at = self._firsts(counts, since)
         users = self._store.users[at]
         items = self._store.items[at]
         clocks = (at if self.times is None else self.moments(self.times[at])).astype(np.int32)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WINDOWS', 'PER_USER', 'PER_WINDOW', 'window_starts', 'Replay']
 
-# %% ../../nbs/10_data/18_replay.ipynb #02b9b5a2
+# %% ../../nbs/10_data/18_replay.ipynb #57162b51
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 
 from ..core.dataset import Dataset, runs_of
-from ..core.events import draw_lots, in_seconds
+from ..core.events import VISIT_SECONDS, draw_lots, in_seconds
 from ..core.ids import hash_ids
 from ..core.kernels import Array
 from ..core.meaning import merge
 from ..core.messages import InputError, check_count
-from ..core.requests import NEW_VISIT, NO_HISTORY, SAME_VISIT, VISIT_SECONDS, Requests, requests_in
+from ..core.requests import NEW_VISIT, NO_HISTORY, SAME_VISIT, Requests, requests_in
 from ..core.state import State
 from .folds import Fold, Protocol
 from .refresh import LIVE, in_words, period_in, period_starts

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TRAITS', 'PENALTY', 'Chances', 'fit_chances']
 
-# %% ../../nbs/11_pipeline/05_chances.ipynb #5c454b6e
+# %% ../../nbs/11_pipeline/05_chances.ipynb #f93d9587
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import exprel, logsumexp
 
+from ..core.events import VISIT_SECONDS
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import top_k
-from ..core.requests import VISIT_SECONDS
 from .combiners import Combiner
 from .sources import Pool
 

@@ -14,7 +14,7 @@ from ..core.kernels import Array
 from ..core.similarity import Space, sparse_space
 from ..core.state import State
 
-# %% ../../nbs/11_pipeline/07_distances.ipynb #769f04c2
+# %% ../../nbs/11_pipeline/07_distances.ipynb #8146ef58
 STEPS = 500
 LATEST_USERS = 250
 
@@ -44,4 +44,4 @@ def _space(state: State, moment: int, offered: Array) -> Space:
     distinct, columns = np.unique(np.append(users, -1 - alone), return_inverse=True)
     entries = np.ones(len(columns)), (np.append(items.repeat(lengths), alone), columns)
     features = sparse.csr_array(entries, shape=(n_items, max(len(distinct), 1)))
-    return sparse_space(features, priority, table_rows=min(16 * len(offered), 512))
+    return sparse_space(features, priority, table_rows=min(32 * len(offered), 768))

@@ -78,16 +78,14 @@ class _Trial:
         ranked = self.ranked(pipeline)
         return means(self.validation.measure(ranked, self.validation.relevances(pipeline.combiner)).by_user)
 
-# %% ../../nbs/16_present/09_explorer.ipynb #0484d3b6
+# %% ../../nbs/16_present/09_explorer.ipynb #2de2edd7
 def _html_list(title: str, tag: str, entries: list[str]) -> str:
     rows = "".join(f"<li>{escape(entry)}</li>" for entry in entries)
     return f'<b>{title}</b><{tag} style="line-height: 1.6; margin: 0 0 .5em">{rows}</{tag}>'
 
 
-def _html_numbers(run: Run, values: Mapping[str, float]) -> str:
+def _html_numbers(run: Run, values: Mapping[str, float], reference: Mapping[str, float]) -> str:
     """The metrics beside the reference's, and their place among the run's trials."""
-    on_validation = run.metrics[run.metrics["split"] == "validation"].set_index("system")
-    reference = on_validation.loc[run.roles.reference]
     numbers = []
     for label, value in values.items():
         share = (value - reference[label]) / (abs(reference[label]) or np.nan)
@@ -110,7 +108,7 @@ def _users_to_show(run: Run) -> list[tuple[str, Any]]:
     ids = rows["user_id"].drop_duplicates()[:1000]
     return list(zip(ids.astype(TEXT), ids.tolist(), strict=True))
 
-# %% ../../nbs/16_present/09_explorer.ipynb #3f723a90
+# %% ../../nbs/16_present/09_explorer.ipynb #1946d93a
 _LARGEST = {"novelty": 2.0, "rarity": 0.5, "correction": 1.0, "diversity": 1.0}
 
 
@@ -129,6 +127,9 @@ class Explorer:
         self._parts = parts
         self._start = self._pipeline(self._system)
         self._trial = _Trial(run, self._start)
+        reference = self._pipeline({"system": run.roles.reference})
+        trial = self._trial if reference.source == self._start.source else _Trial(run, reference)
+        self._reference = trial.values(reference)
         kind = Recommender if run.command == "run" else TunedReranker
         self._served = kind.of(self._start, run.data)
 
@@ -260,7 +261,7 @@ class Explorer:
         history = data.histories(data.user_ids.get_indexer([self.user.value])).items[::-1][:5]
         listed = names[data.item_ids.get_indexer(self.items)]
         self._status.value = f"{self._guarantee()}<br><code>{escape(self.code)}</code>"
-        self._numbers.value = _html_numbers(self._run, self.values)
+        self._numbers.value = _html_numbers(self._run, self.values, self._reference)
         self._listing.value = _html_list("Their list", "ol", listed.tolist()) + _html_list(
             "Latest in their history", "ul", names[history].tolist()
         )

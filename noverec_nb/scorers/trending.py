@@ -17,7 +17,7 @@ from ..core.kernels import Array, count_below, kernel
 from ..core.messages import InputError
 from ..core.state import State, era_of, total_in
 
-# %% ../../nbs/03_scorers/11_trending.ipynb #48c9bea2
+# %% ../../nbs/03_scorers/11_trending.ipynb #056fb437
 class Counter(Scorer):
     """A scorer that fits nothing. It counts the rows of a `State` that are earlier than each request."""
 
@@ -94,9 +94,11 @@ class Trending(Counter):
         self,
         half_life: float | None = 0.005,  # As a share of the log's rows; None lets nothing fade
         targets: bool = False,  # Count the rows that are targets, such as all purchases, and not each user's first row
+        comebacks: bool = False,  # Count only the first three choices of each visit by someone who had come before
     ) -> None:
         self.half_life = half_life
         self.targets = targets
+        self.comebacks = comebacks
 
     def follow(self, state: State) -> Self:
         """Have `state` keep the totals."""
@@ -104,7 +106,7 @@ class Trending(Counter):
         return self
 
     def _totals(self) -> _Totals:
-        name = "targets" if self.targets else "visits"
+        name = "comebacks" if self.comebacks else "targets" if self.targets else "visits"
         totals = self.state_.totals(name, 1 / self.rows_)
         shelves = self.state_.shelves(name)
         return _Totals(shelves.starts, shelves.lengths, shelves.columns["clocks"], totals, 1 / self.rows_)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['clearly_best', 'most_accurate']
 
-# %% ../../nbs/13_search/04_accurate.ipynb #3ce3ac44
+# %% ../../nbs/13_search/04_accurate.ipynb #c1c1a34c
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from ..core.kernels import Array
 from ..experiment.statistics import means
@@ -21,7 +22,7 @@ from ..pipeline.pipeline import Pipeline
 from ..pipeline.sources import Pool, Source, stack_pools
 from .validation import Trial, Trials, Validation
 
-# %% ../../nbs/13_search/04_accurate.ipynb #9cb7ac6e
+# %% ../../nbs/13_search/04_accurate.ipynb #2c7e5983
 def clearly_best(accuracies: Sequence[Array], errors: float = 1) -> int:
     """The best of several systems' per-user accuracies, if it beats the first by `errors` standard errors; else 0."""
     best = int(np.argmax([values.mean() for values in accuracies]))
@@ -57,7 +58,8 @@ def _pick(validation: Validation, alone: Trials, pool: Pool, hits: Array) -> _Pi
         next(iter(each.combiner.weights)): own for each, own in zip(alone.pipelines, alone.accuracies, strict=True)
     }
     accuracies = [np.asarray(honest.by_user[validation.accuracy]), *(by_signal[name] for name in pool.signals)]
-    best = clearly_best(accuracies)
+    n = len(pool.signals)
+    best = clearly_best(accuracies, errors=max(ndtri((n - 0.375) / (n + 0.25)), 1))  # Blom's estimate
     return _Pick(
         pool.signals[best - 1 : best] if best else pool.signals, accuracies[best], None if best else start, honest
     )

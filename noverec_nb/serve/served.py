@@ -27,7 +27,7 @@ from ..pipeline.pipeline import Pipeline
 from ..store.fitted import FITTED, read_fitted, write_fitted
 from ..store.models import SavedModel, read_model, stamp_of, write_model
 
-# %% ../../nbs/15_serve/01_served.ipynb #56b6fecb
+# %% ../../nbs/15_serve/01_served.ipynb #876ab678
 def assembled(setting: Pipeline, recipe: Recipe, objects: Mapping[str, Any] | None) -> Pipeline:
     """A saved setting with the components that it needs, unfitted."""
     return replace(setting, components=recipe.only(setting.source.scorers, [setting.knobs.method]).make(objects))
@@ -69,16 +69,17 @@ class Served:
         unfitted: Pipeline,
         data: Dataset,  # To fit on
         terms: Terms | None = None,
-        fitted: Mapping[str, Any] | Components | None = None,  # What has been fitted on `data` before
+        ready: Components | Path | None = None,  # What has been fitted on `data` before, or the folder that holds it
     ) -> None:
         self.unfitted = unfitted
         self.data = data
         self.terms = terms or Terms()
         self.fitted_on = self._prepare(data)
-        if isinstance(fitted, Mapping):
-            vars(self.fitted_on).update({"user_space": fitted["distances"]} if "distances" in fitted else {})
-            fitted, _ = _ready(unfitted.components, fitted)
-        self.pipeline = unfitted.fit(self.fitted_on, self.terms.seed, fitted)
+        self._kept = read_fitted(ready / FITTED, self.fitted_on, stamp_of(ready)) if isinstance(ready, Path) else {}
+        if "distances" in self._kept:
+            vars(self.fitted_on)["user_space"] = self._kept["distances"]
+        kept, self._fitted_anew = _ready(unfitted.components, self._kept)
+        self.pipeline = unfitted.fit(self.fitted_on, self.terms.seed, ready if isinstance(ready, Components) else kept)
         self._turned: dict[Knobs, Pipeline] = {}
 
     @classmethod
@@ -140,12 +141,11 @@ class Served:
     @classmethod
     def kept_in(cls, folder: Path, pipeline: Pipeline, data: Dataset, terms: Terms) -> Self:
         """As `of`, for the data in a run's folder. What is fitted is kept there, and is not fitted again."""
-        stamp = stamp_of(folder)
-        kept = read_fitted(folder / FITTED, cls._prepare(data), stamp)
-        model = cls(pipeline, data, terms, kept)
-        if _ready(pipeline.components, kept)[1]:
+        model = cls(pipeline, data, terms, folder)
+        if model._fitted_anew:
+            fitted = model._kept | model._fitted(model.pipeline.components)
             try:
-                write_fitted(folder / FITTED, kept | model._fitted(model.pipeline.components), model.fitted_on, stamp)
+                write_fitted(folder / FITTED, fitted, model.fitted_on, stamp_of(folder))
             except OSError as error:
                 note(f"Could not keep the fitted models in {folder} ({error.strerror}), so each use fits them again.")
         return model
@@ -167,14 +167,6 @@ class Served:
         """Run every compiled loop that a request needs."""
 
     @classmethod
-    def saved_in(cls, folder: Path) -> SavedModel:
-        """What a folder holds, if it is a model of this kind."""
-        saved = read_model(folder)
-        if saved.kind != cls.kind:
-            raise InputError(f"{folder} holds a {saved.kind}, not a {cls.kind}. Use `nr.{saved.kind}.load`.")
-        return saved
-
-    @classmethod
     @long_call("Opening the model")
     def load(
         cls,
@@ -183,13 +175,13 @@ class Served:
     ) -> Self:
         """Open a saved one, ready for its first request."""
         folder = Path(folder).expanduser()
-        saved = cls.saved_in(folder)
-        pipeline = assembled(saved.pipeline, saved.recipe, parts)
-        fitted = read_fitted(folder / FITTED, cls._prepare(saved.data), stamp_of(folder))
-        if _ready(pipeline.components, fitted)[1]:
-            note(f"{folder / FITTED} is damaged or of another release, so models are fitted again. Save them anew.")
-        model = cls(pipeline, saved.data, saved.terms, fitted)
-        model._resume(saved, {} if parts else fitted)
+        saved = read_model(folder)
+        if saved.kind != cls.kind:
+            raise InputError(f"{folder} holds a {saved.kind}, not a {cls.kind}. Use `nr.{saved.kind}.load`.")
+        model = cls(assembled(saved.pipeline, saved.recipe, parts), saved.data, saved.terms, folder)
+        if model._fitted_anew:
+            note(f"{folder / FITTED} is damaged or of another release, so models were fitted again. Save them anew.")
+        model._resume(saved, {} if parts else model._kept)
         with collect_notes(quiet=True):
             model._warm_up()
         return model

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['note_counts', 'TunedReranker']
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #5cfb087c
+# %% ../../nbs/15_serve/04_tuned.ipynb #14e17a45
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -18,9 +18,11 @@ import pandas as pd
 
 from ..core.bars import long_call
 from ..core.dataset import Dataset
+from ..core.events import Events
 from ..core.ids import Lookup, encode, find, like, spelling
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, pick, stack
+from ..core.meaning import Meaning
 from ..core.messages import InputError, collect_notes, counted, note
 from ..core.requests import Requests, requests_of
 from ..data.attributes import item_ids_in
@@ -40,7 +42,7 @@ from ..scorers.recommend import relative_popularity
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #298e2ca1
+# %% ../../nbs/15_serve/04_tuned.ipynb #617288e9
 def _spare(ids: pd.Index) -> pd.Index:
     return pd.Index([ids.to_numpy().min(initial=0) - 1 if ids.dtype.kind == "i" else ""])
 
@@ -287,12 +289,21 @@ class TunedReranker(Served):
     def log_for(cls, log: Dataset, terms: Terms, *newer: Any) -> tuple[Dataset, Terms]:
         """As for any model. One that holds only counts cannot add rows to them, but takes a table or a whole log."""
         rows, *_ = newer
-        data, _ = super().log_for(log, terms, *newer)
-        if not terms.counts_only:
-            return data, terms
-        if rows is None:
+        if rows is None and not len(log):  # One stand-in user has every item that was chosen, for the table to join.
+            items = np.flatnonzero(log.popularity).astype(np.int32)
+            stand_in = replace(log, user_ids=pd.RangeIndex(1), meaning=Meaning()).with_rows(
+                Events(0 * items, items, items)
+            )
+            data, _ = super().log_for(stand_in, terms, *newer)
+            if data.features is None:
+                raise InputError(
+                    "The items table has no features, and a saved re-ranker has no rows to stand in for them."
+                )
             counts = np.append(log.popularity, 0)[find(log.item_ids, data.item_ids)]
-            return replace(data, item_counts=counts), terms
+            return replace(without_users(data), meaning=log.meaning, item_counts=counts), terms
+        data, _ = super().log_for(log, terms, *newer)
+        if rows is None or not terms.counts_only:
+            return data, terms
         if terms.log_from is not None and data.timestamps is not None:
             first = np.array([terms.log_from])
             if in_unit(data.sorted_times[:1], first) > first:
