@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #e7593d7a
+# %% ../../nbs/09_core/08_dataset.ipynb #648498d0
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -260,6 +260,20 @@ class Dataset:
     def popularity(self) -> Array:
         """The number of users of each item."""
         return np.bincount(self.items, minlength=self.n_items) if self.item_counts is None else self.item_counts
+
+    @cached_property
+    def relative_popularity(self) -> Array:
+        """Each item's number of users over the largest such number."""
+        return np.asarray(self.popularity / self.popularity.max(initial=1))
+
+    @cached_property
+    def tail(self) -> Array:
+        """Per item: is it outside the most popular items that together hold half of the interactions?"""
+        order = np.argsort(-self.popularity, kind="stable")
+        counts = self.popularity[order]
+        tail = np.empty(self.n_items, bool)
+        tail[order] = 2 * (counts.cumsum() - counts) >= counts.sum()
+        return tail
 
     @cached_property
     def starts(self) -> Array:

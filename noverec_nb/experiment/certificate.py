@@ -5,25 +5,28 @@
 # %% auto #0
 __all__ = ['ALL', 'CERTIFIED', 'Ascent', 'Conditions', 'Certificate', 'rung_name', 'certify']
 
-# %% ../../nbs/12_experiment/06_certificate.ipynb #89be303a
+# %% ../../nbs/12_experiment/06_certificate.ipynb #7264fc69
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import repeat
 
 import numpy as np
 
-from ..core.interfaces import Metric
+from ..core.interfaces import Metric, average
+from ..core.kernels import Array
 from ..core.requests import NEW_VISIT, SAME_VISIT
 from ..data.folds import Fold
 from ..data.refresh import LIVE
-from .ladder import climb
+from .guard import hit_size
+from .ladder import climb, together
 from .statistics import worst_loss
 from .testing import Scored, score
-from .values import Values
+from .values import numbered
 from ..pipeline.correction import Knobs
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.unknown import ByRank
 
-# %% ../../nbs/12_experiment/06_certificate.ipynb #06b72ab2
+# %% ../../nbs/12_experiment/06_certificate.ipynb #fb267209
 ALL = "all"  # The name of the one situation of a test that tells none apart
 
 
@@ -36,8 +39,8 @@ class Ascent:
     users_needed: float  # To decide rung 1, if that is open
     users: int
     requests: int
-    losses: tuple[float, ...] = field(repr=False)  # Of each rung, as a share of the reference's accuracy
-    worst_losses: tuple[float, ...] = field(repr=False)  # The largest that the test cannot rule out
+    losses: Mapping[str, tuple[float, ...]] = field(repr=False)  # By protected metric: each rung's, as a share
+    worst_losses: Mapping[str, tuple[float, ...]] = field(repr=False)  # The largest that the test cannot rule out
     verdicts: tuple[str, ...] = field(repr=False)  # Of rung 1 and up, as far as the first that did not pass
 
 
@@ -90,27 +93,41 @@ def rung_name(number: int) -> str:
     return f"rung-{number}"
 
 
-def _ascent(values: Values, names: Sequence[str], label: str, budget: float) -> Ascent:
-    by_user = values.by_user()
-    accuracies = [np.asarray(by_user[name][label]) for name in names]
-    reference = accuracies[0]
-    climbed = climb(accuracies, budget)
-    return Ascent(
-        climbed.rung,
-        *climbed.verdict,
-        users=len(reference),
-        requests=len(values.requests),
-        losses=tuple(float(1 - each.mean() / reference.mean()) if reference.any() else np.nan for each in accuracies),
-        worst_losses=(np.nan, *(worst_loss(each, reference, budget) for each in accuracies[1:])),
-        verdicts=tuple(each.word for each in climbed.verdicts),
-    )
+def _guards(scored: Scored, rows: Array, names: Sequence[str], metric: Metric, budget: float) -> list[float | None]:
+    """For each rung, the size of the guard among some of the requests."""
+    users = numbered(scored.values.requests["user"].to_numpy()[rows])
+    targets = scored.last.targets.activity[scored.lists[names[0]].users[rows]]
+    lists = [scored.lists[name].items[rows] for name in names]
+    chances = [scored.chances[name][rows] for name in names]
+    return [
+        hit_size(metric, (lists[0], own), (chances[0], odds), targets, users, budget)
+        for own, odds in zip(lists, chances, strict=True)
+    ]
 
 
-def _ascents(values: Values, names: Sequence[str], label: str, budget: float, apart: bool) -> dict[str, Ascent]:
-    situations = values.requests["situation"].to_numpy()
+def _ascent(scored: Scored, rows: Array, names: Sequence[str], protect: Sequence[Metric], budget: float) -> Ascent:
+    by_user = scored.values.where(rows).by_user()
+    losses = {}
+    worst = {}
+    climbs = []
+    for metric in protect:
+        values = [np.asarray(by_user[name][metric.label]) for name in names]
+        guards = _guards(scored, rows, names, metric, budget)
+        losses[metric.label] = tuple(1 - average(each) / (average(values[0]) or np.nan) for each in values)
+        worst[metric.label] = (np.nan, *map(worst_loss, values[1:], repeat(values[0]), repeat(budget), guards[1:]))
+        climbs.append(climb(values, budget, guards))
+    climbed = together(climbs)
+    words = tuple(each.word for each in climbed.verdicts)
+    return Ascent(climbed.rung, *climbed.verdict, len(values[0]), int(rows.sum()), losses, worst, words)
+
+
+def _ascents(
+    scored: Scored, names: Sequence[str], protect: Sequence[Metric], budget: float, apart: bool
+) -> dict[str, Ascent]:
+    situations = scored.values.requests["situation"].to_numpy()
     groups = {name: situations == name for name in [NEW_VISIT, SAME_VISIT] if apart and name in situations}
-    parts = {name: values.where(rows) for name, rows in groups.items()} or {ALL: values}
-    return {name: _ascent(part, names, label, budget) for name, part in parts.items()}
+    groups = groups or {ALL: np.ones(len(situations), bool)}
+    return {name: _ascent(scored, rows, names, protect, budget) for name, rows in groups.items() if names}
 
 
 CERTIFIED = "certified"  # The name among the scored systems of the one that gives each request its situation's rung
@@ -121,7 +138,8 @@ def certify(
     rungs: Sequence[Knobs],  # From rung 0, which stands for the reference
     folds: Iterable[Fold],
     budget: float,
-    metrics: Sequence[Metric],  # The first is the accuracy
+    protect: Sequence[Metric],  # A rung must keep the budget in each
+    metrics: Sequence[Metric] | None = None,  # All that is measured, the protected among them
     conditions: Conditions = Conditions(),  # noqa: B008  It is frozen.
     beside: Mapping[str, Pipeline] | None = None,  # Other systems to score in the same pass
 ) -> tuple[Certificate, Scored]:
@@ -136,14 +154,12 @@ def certify(
     pipelines = {**(beside or {}), **ladder, **by_rank}
     signals = [name for each in pipelines.values() for name in each.source.scorers]
     components = reference.components.only(signals, [each.knobs.method for each in pipelines.values()])
-    scored = score(folds, pipelines, components, metrics)
-    ascents = [
-        _ascents(scored.values, list(names), metrics[0].label, budget, apart=conditions.refresh == LIVE)
-        if names
-        else {}
-        for names in [ladder, by_rank]
-    ]
-    certificate = Certificate(tuple(rungs), budget, (metrics[0].label,), ascents[0], ascents[1], conditions)
+    scored = score(folds, pipelines, components, metrics := metrics or protect)
+    with_scores, without = (
+        _ascents(scored, list(names), protect, budget, conditions.refresh == LIVE) for names in [ladder, by_rank]
+    )
+    labels = tuple(metric.label for metric in protect)
+    certificate = Certificate(tuple(rungs), budget, labels, with_scores, without, conditions)
     situations = scored.values.requests["situation"]
     served = situations.map({each: rung_name(certificate.rung_for(each)) for each in situations.unique()})
     return certificate, scored.with_mix(CERTIFIED, served.to_numpy(), metrics)

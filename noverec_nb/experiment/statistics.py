@@ -53,7 +53,7 @@ def interval(values: Array | float) -> Interval:
     half_width = float(stdtrit(n - 1, 0.975) * defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan
     return Interval(mean, mean - half_width, mean + half_width)
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #72201492
+# %% ../../nbs/12_experiment/01_statistics.ipynb #6f805fe4
 JACKKNIFE_GROUPS = 20
 
 
@@ -75,11 +75,22 @@ def with_jackknife(measured: Measurements, lists: Lists, metrics: Iterable[Metri
     return {**measured, **pooled}
 
 
+def _of_two_means(system: Array, reference: Array) -> tuple[float, float, float]:
+    """As `standard_error`, where some users have a value under only one system. Each mean is over its own users."""
+    pulls = [np.nan_to_num(each - average(each)) / (~np.isnan(each)).sum().clip(1) for each in [system, reference]]
+    n = np.count_nonzero(~(np.isnan(system) & np.isnan(reference)))
+    difference = average(system) - average(reference)
+    error = np.sqrt(((pulls[0] - pulls[1]) ** 2).sum() * n / (n - 1)) if n > 1 and not np.isnan(difference) else np.nan
+    return difference, float(error), int(n) - 1
+
+
 def standard_error(system: Array | float, reference: Array | float) -> tuple[float, float, float]:
     """One system's values minus another's, on the same users: the mean, its standard error and degrees of freedom."""
     if isinstance(system, Pooled) and isinstance(reference, Pooled) and (n := len(system.without)) > 1:
         return system - reference, float(np.sqrt(n - 1) * (system.without - reference.without).std()), n - 1
     differences = np.asarray(system - reference)
+    if np.ndim(differences) and (np.isnan(system) != np.isnan(reference)).any():
+        return _of_two_means(np.asarray(system), np.asarray(reference))
     defined = differences[~np.isnan(differences)]
     n = len(defined)
     return average(defined), float(defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan, n - 1
@@ -101,7 +112,7 @@ def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, st
     ]
     return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #a75d337d
+# %% ../../nbs/12_experiment/01_statistics.ipynb #85d2ed09
 class Verdict(NamedTuple):
     """Whether accuracy stayed within the budget."""
 
@@ -109,28 +120,29 @@ class Verdict(NamedTuple):
     users_needed: float  # NaN unless undecided; NaN too if no number of users would do
 
 
-def _margins(system: Array, reference: Array, budget: float) -> Array:
+def _margins(system: Array, reference: Array, budget: float, hit: float | None) -> Array:
     """Each judged user's margin, and then those of the two imagined users."""
     check_share("budget", budget)
     judged = ~np.isnan(system - reference)
     system = system[judged]
     reference = reference[judged]
-    hit = max(system.max(initial=0), reference.max(initial=0))
+    hit = max(system.max(initial=0), reference.max(initial=0)) if hit is None else hit
     return np.append(system - (1 - budget) * reference, [hit, -hit])
 
 
-def worst_loss(system: Array, reference: Array, budget: float) -> float:
+def worst_loss(system: Array, reference: Array, budget: float, hit: float | None = None) -> float:
     """The share of the reference's accuracy that may have been lost. The verdict is `kept` if it is under `budget`."""
-    return budget - interval(_margins(system, reference, budget)).low / (average(reference) or np.nan)
+    return budget - interval(_margins(system, reference, budget, hit)).low / (average(reference) or np.nan)
 
 
 def verdict(
     system: Array,  # Accuracy of each user
     reference: Array,  # The same users' accuracy under the reference system
     budget: float,  # The share of the reference's accuracy that may be lost
+    hit: float | None = None,  # What each imagined user gains or loses; by default the most that any user scored
 ) -> Verdict:
     """Test whether `system` keeps `1 - budget` of the mean accuracy of `reference`."""
-    margins = _margins(system, reference, budget)
+    margins = _margins(system, reference, budget, hit)
     _, low, high = interval(margins)
     if low > 0 or high < 0:
         return Verdict("kept" if low > 0 else "lost", np.nan)

@@ -28,7 +28,7 @@ from ..pipeline.sources import Alone
 from ..rerank.shared import item_names
 from ..scorers.recommend import check_new_users
 
-# %% ../../nbs/12_experiment/05_testing.ipynb #046fdb31
+# %% ../../nbs/12_experiment/05_testing.ipynb #e3c231bc
 def fitted_on(fold: Fold, components: Components, task: str | None = None) -> Components:
     """The components, fitted for one fold."""
     fitted = components.fit(fold.train, task)
@@ -37,17 +37,24 @@ def fitted_on(fold: Fold, components: Components, task: str | None = None) -> Co
     return fitted
 
 
-def _serve(shared: tuple[Sequence[Pipeline], Fold], users: Array) -> list[tuple[Array, Array]]:
+def _serve(shared: tuple[Sequence[Pipeline], Fold], users: Array) -> list[tuple[Array, Array, Array]]:
     pipelines, fold = shared
-    return [(lists.items, lists.scores) for lists in serve(pipelines, fold.asked, users, fold.candidates)]
+    return [
+        (lists.items, lists.scores, chances) for lists, chances in serve(pipelines, fold.asked, users, fold.candidates)
+    ]
 
 
-def lists_in(fold: Fold, pipelines: Sequence[Pipeline], components: Components, users: Array) -> list[Lists]:
-    """Each pipeline's lists for these requests of a fold, with `components` that are fitted on it."""
+def lists_in(
+    fold: Fold, pipelines: Sequence[Pipeline], components: Components, users: Array
+) -> list[tuple[Lists, Array]]:
+    """As `serve`, for these requests of a fold, with `components` that are fitted on it."""
     shared = [replace(each, components=components) for each in pipelines], fold
     by_pipeline = zip(*spread(_serve, shared, chunks(users, fold.asked.n_items), "Making lists"), strict=True)
     joined = (map(np.concatenate, zip(*blocks, strict=True)) for blocks in by_pipeline)
-    return [Lists(users, items, scores, fold.asked.user_ids, fold.asked.item_ids) for items, scores in joined]
+    return [
+        (Lists(users, items, scores, fold.asked.user_ids, fold.asked.item_ids), chances)
+        for items, scores, chances in joined
+    ]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +62,7 @@ class Scored:
     """What the pipelines did in all the folds of a split."""
 
     lists: dict[str, Lists]
+    chances: dict[str, Array]  # The relevance of each listed item
     values: Values
     strangers: Values | None  # Of the requests without a history, if they are kept apart
     last: Fold
@@ -83,19 +91,21 @@ class _InFold(NamedTuple):
 
     requests: pd.DataFrame
     lists: dict[str, Lists]
+    chances: dict[str, Array]
     measured: dict[str, Measurements]
 
 
 def _in_fold(fold: Fold, pipelines: Mapping[str, Pipeline], fitted: Components, metrics: Sequence[Metric]) -> _InFold:
-    lists = dict(zip(pipelines, lists_in(fold, list(pipelines.values()), fitted, fold.users), strict=True))
+    served = zip(*lists_in(fold, list(pipelines.values()), fitted, fold.users), strict=True)
+    lists, chances = (dict(zip(pipelines, each, strict=True)) for each in served)
     measured = {name: measure_fold(each, metrics, fold) for name, each in lists.items()}
-    return _InFold(describe_requests(fold, fold.users), lists, measured)
+    return _InFold(describe_requests(fold, fold.users), lists, chances, measured)
 
 
 def _of_strangers(fold: Fold, fitted: Components, metrics: Sequence[Metric], k: int) -> pd.DataFrame:
     """The requests without a history, with the metrics of the one list that every system gives them."""
     fallback = Pipeline(Alone(fitted.recipe.fallback, k), Blend({fitted.recipe.fallback: 1.0}), k=k)
-    (shown,) = lists_in(fold, [fallback], fitted, fold.strangers)
+    ((shown, _),) = lists_in(fold, [fallback], fitted, fold.strangers)
     values = {label: value for label, value in measure_fold(shown, metrics, fold).items() if np.ndim(value)}
     return describe_requests(fold, fold.strangers).assign(**values)
 
@@ -122,6 +132,7 @@ def score(
     joined = {name: join_folds(lists[name], [each.measured[name] for each in done], metrics, last) for name in lists}
     return Scored(
         lists={name: stack(each) for name, each in lists.items()},
+        chances={name: np.concatenate([each.chances[name] for each in done]) for name in pipelines},
         values=Values(pd.concat([each.requests for each in done], ignore_index=True), joined),
         strangers=_same_for_all(strangers, list(pipelines), metrics),
         last=last,

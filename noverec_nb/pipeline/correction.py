@@ -18,7 +18,7 @@ from ..core.lists import pick, top_k
 from .sources import Pool, rarity_of
 from ..scorers.bayes import prior_factor
 
-# %% ../../nbs/11_pipeline/06_correction.ipynb #e66d41a7
+# %% ../../nbs/11_pipeline/06_correction.ipynb #1d6ae514
 class _Terms(NamedTuple):
     """Requests by items: what the formula reads."""
 
@@ -26,16 +26,20 @@ class _Terms(NamedTuple):
     relevance: Array
     popularity: Array
     rarity: Array
+    tail: Array
 
 
 @kernel
-def _correct(start: int, stop: int, terms: _Terms, novelty: float, rarity: float, factor: Array, out: Array) -> None:
+def _correct(
+    start: int, stop: int, terms: _Terms, knobs: tuple[float, float, float], factor: Array, out: Array
+) -> None:
     """The formula above. `factor` has one value for each item, or none."""
+    novelty, rarity, tail = knobs
     for row in range(start, stop):
         for place in range(out.shape[1]):
             bonus = novelty * (1 - terms.popularity[row, place]) + rarity * terms.rarity[row, place]
             kept = factor[terms.items[row, place]] if len(factor) else 1.0
-            out[row, place] = bonus + terms.relevance[row, place] * kept
+            out[row, place] = bonus + terms.relevance[row, place] * kept * (1 + tail * terms.tail[row, place])
 
 
 def measure_exposure(pool: Pool, relevance: Array) -> pd.Series:
@@ -58,7 +62,7 @@ def for_items(exposure: pd.Series, item_ids: pd.Index) -> pd.Series:
 
 @dataclass(frozen=True)
 class Knobs:
-    """All that a search turns: the three knobs above, and the re-ranker. At 0 each changes nothing."""
+    """All that a search turns: the four knobs above, and the re-ranker. At 0 each changes nothing."""
 
     novelty: float = 0.0
     rarity: float = 0.0
@@ -66,11 +70,16 @@ class Knobs:
     method: str | None = None  # The name of the re-ranker among the components
     diversity: float | None = 0.0  # None leaves the re-ranker's own
     resort: bool = False  # Show the chosen items most relevant first?
+    tail: float = 0.0
+
+    @property
+    def _corrects(self) -> bool:
+        return bool(self.tail or self.novelty or self.rarity or self.correction)
 
     @property
     def active(self) -> bool:
         """Is any knob turned?"""
-        return bool(self.novelty or self.rarity or self.correction or (self.method and self.diversity != 0))
+        return self._corrects or bool(self.method and self.diversity != 0)
 
     def factors(self, exposure: pd.Series | None) -> Array:
         """Per item: what its relevance is multiplied by. Empty if `correction` is 0."""
@@ -82,13 +91,17 @@ class Knobs:
 
     def corrected(self, pool: Pool, relevance: Array, factors: Array) -> Array:
         """Requests by items: the scores of the formula."""
-        if not (self.novelty or self.rarity or self.correction):
+        if not self._corrects:
             return relevance
         scores = np.empty(relevance.shape)
-        # Without its knob the rarity counts 0 times, and need not be worked out.
-        terms = _Terms(pool.lists.items, relevance, pool.popularity, pool.rarity if self.rarity else pool.popularity)
-        over_rows(_correct, len(pool), terms, float(self.novelty), float(self.rarity), factors, scores)
+        # Without its knob a term counts 0 times, and need not be worked out.
+        rarity = pool.rarity if self.rarity else pool.popularity
+        tail = np.asarray(pool.tail, np.float32) if self.tail else np.zeros(scores.shape, np.float32)
+        terms = _Terms(pool.lists.items, relevance, pool.popularity, rarity, tail)
+        over_rows(
+            _correct, len(pool), terms, (float(self.novelty), float(self.rarity), float(self.tail)), factors, scores
+        )
         return scores
 
 
-KNOBS = ("novelty", "rarity", "correction", "method", "diversity")  # As tables show them
+KNOBS = ("tail", "novelty", "rarity", "correction", "method", "diversity")  # As tables show them

@@ -27,9 +27,9 @@ from .correction import KNOBS, Knobs, for_items, measure_exposure
 from .sources import Block, Candidates, Pool, Source, stack_pools
 from .unknown import hold
 from ..rerank.rules import InOrder, ItemRules
-from ..scorers.recommend import relative_popularity, user_blocks
+from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #0775c5f3
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #9a6400c6
 def n_candidates(k: int) -> int:
     """How many items a re-ranker chooses from."""
     return max(100, 2 * k)
@@ -163,9 +163,9 @@ class Pipeline:
     def __call__(self, asked: Requests, users: Array, candidates: Lists | None = None) -> Lists:
         """The lists of these users or requests. The pipeline must be fitted."""
         if len(users) == 1:  # A live request need not wait for threads to start.
-            return serve([self], asked, users, candidates)[0]
+            return serve([self], asked, users, candidates)[0][0]
         jobs = chunks(users, asked.n_items)
-        return stack(in_parallel(lambda chunk: serve([self], asked, chunk, candidates)[0], jobs, "Making lists"))
+        return stack(in_parallel(lambda chunk: serve([self], asked, chunk, candidates)[0][0], jobs, "Making lists"))
 
     def with_length(self, k: int) -> Self:
         """The same pipeline for lists of `k` items. The pool grows with the number of candidates."""
@@ -190,7 +190,7 @@ class Pipeline:
         weights = {f"weight:{name}": float(weight) for name, weight in self.combiner.weights.items()}
         return weights | {name: getattr(self.knobs, name) for name in KNOBS}
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #09a18166
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #0491fd92
 def chunks(users: Array, n_items: int) -> list[Array]:
     """`users` in jobs of about 256, each a whole number of blocks. The size does not depend on the machine."""
     blocks = user_blocks(users, n_items)
@@ -210,15 +210,22 @@ def pools_of(
     return [stack_pools(pools) for pools in zip(*by_block, strict=True)]
 
 
-def serve(pipelines: Sequence[Pipeline], asked: Requests, users: Array, candidates: Lists | None = None) -> list[Lists]:
-    """Each pipeline's lists for these requests. All have the same fitted components."""
+def serve(
+    pipelines: Sequence[Pipeline], asked: Requests, users: Array, candidates: Lists | None = None
+) -> list[tuple[Lists, Array]]:
+    """Each pipeline's lists for these requests, with the relevance of each listed item. All share their components."""
     sources = list(dict.fromkeys(pipeline.source for pipeline in pipelines))
     pools = dict(zip(sources, pools_of(sources, pipelines[0].components, asked, users, candidates), strict=True))
     stages = dict.fromkeys((pipeline.source, pipeline.combiner) for pipeline in pipelines)
     relevances = {(source, combiner): combiner.relevance(pools[source]) for source, combiner in stages}
-    return [each.rank(pools[each.source], relevances[each.source, each.combiner], asked).lists for each in pipelines]
+    served = []
+    for each in pipelines:
+        relevance = relevances[each.source, each.combiner]
+        lists, places = each.rank(pools[each.source], relevance, asked)
+        served.append((lists, pick(relevance, places, 0).astype(np.float32)))
+    return served
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #cf5e30e5
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #6384e912
 def reranked(
     candidates: Lists, asked: Requests, reranker: Reranker | None, k: int, rules: ItemRules | None = None
 ) -> Lists:
@@ -227,5 +234,5 @@ def reranked(
     source = Candidates(scale=False)
     knobs = Knobs(method="own" if rerankers else None, diversity=None)
     pipeline = Pipeline(source, Blend({"score": 1.0}), knobs, k, Components(rerankers=rerankers), whole_pool=True)
-    pool = source.pool_of(candidates, asked, rules, relative_popularity(asked))
+    pool = source.pool_of(candidates, asked, rules)
     return pipeline.rank(pool, pool.lists.scores, asked).lists

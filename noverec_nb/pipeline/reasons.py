@@ -66,7 +66,7 @@ def _because(pipeline: Pipeline, shares: Mapping[str, Array], asked: Requests, l
             because[owner[at], rank] += ("; " if nth else "") + names[columns.items(histories.items[at])]
     return because
 
-# %% ../../nbs/11_pipeline/10_reasons.ipynb #9e087ce4
+# %% ../../nbs/11_pipeline/10_reasons.ipynb #9c472e14
 def _rank_among(places: Array, ranked_places: Array) -> Array:
     """Requests by ranks: where in `ranked_places` each of `places` is, from 0."""
     return np.asarray((places[:, :, None] == ranked_places[:, None]).argmax(axis=2))
@@ -103,6 +103,7 @@ def _shares(pipeline: Pipeline, pool: Pool, candidates: Ranked, final: Ranked) -
         return pick(values, places, 0)
 
     factors = pipeline.factors[final.lists.items] if pipeline.knobs.correction else 1.0
+    factors = factors * (1 + pipeline.knobs.tail * of_listed(np.asarray(pool.tail, float)))
     shares = {name: of_listed(share) * factors for name, share in pipeline.combiner.shares(pool).items()}
     shares["unpopularity"] = pipeline.knobs.bonus(of_listed(pool.popularity))
     own_score = of_listed(candidates.lists.scores, _rank_among(final.places, candidates.places))

@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['rarity_of', 'Pool', 'stack_pools', 'Block', 'Source', 'Alone', 'Signals', 'Candidates', 'Unruled']
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #daa6503e
+# %% ../../nbs/11_pipeline/03_sources.ipynb #a0504425
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -21,14 +21,14 @@ from ..core.lists import Lists, pick, stack, top_k
 from ..core.requests import Requests
 from ..core.state import State
 from .columns import scores_new_items
-from .components import Components
+from .components import TAIL, Components
 from .distances import spaces_at
 from ..rerank.rules import ItemRules
 from ..rerank.shared import unit_scores
 from ..scorers.hybrid import Signal, weighted_sum
 from ..scorers.recommend import allowed_items, relative_popularity, with_fallback
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #894d1c74
+# %% ../../nbs/11_pipeline/03_sources.ipynb #b6eaad27
 def rarity_of(popularity: Array) -> Array:
     """0 for the most popular item, and about log 2 more for each halving of the users."""
     return np.asarray(np.log(1.005 / (popularity + 0.005)))
@@ -45,6 +45,7 @@ class Pool:
     lengths: Array  # Per request: the number of items in its history
     pauses: Array  # Per request: the seconds since its user's last row; NaN if that is not known
     fixed: Array  # Per request: does it get the pool's own order under every setting? True for a fallback list
+    tail: Array | None = None  # Requests by items: how sure it is that the item is no best-seller
     state: State | None = None  # What the distances follow, if they do
 
     def __len__(self) -> int:
@@ -64,9 +65,16 @@ class Pool:
             vars(self)["_spaces"] = spaces_at(self.state, self.state.moments(times, len(self)), self.lists.items)
         return [(rows, replace(asked, alike=space)) for rows, space in vars(self)["_spaces"]]
 
+    @property
+    def _by_request(self) -> dict[str, Any]:
+        names = ["values", "popularity", "lengths", "pauses", "fixed", "tail"]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
     def at(self, rows: Array | slice) -> Self:
         """The pools of some of the requests."""
-        return replace(self, lists=self.lists.at(rows), **{name: getattr(self, name)[rows] for name in _BY_REQUEST})
+        return replace(
+            self, lists=self.lists.at(rows), **{name: array[rows] for name, array in self._by_request.items()}
+        )
 
     def only(self, signals: Sequence[str]) -> Self:
         """The same items, with the values of some of the signals."""
@@ -76,17 +84,14 @@ class Pool:
         return replace(self, signals=tuple(signals), values=self.values[:, kept])
 
 
-_BY_REQUEST = ("values", "popularity", "lengths", "pauses", "fixed")
-
-
 def stack_pools(pools: Sequence[Pool]) -> Pool:
     """The pools of several blocks of requests, as one."""
     if len(pools) == 1:
         return pools[0]
-    arrays = {name: np.concatenate([getattr(pool, name) for pool in pools]) for name in _BY_REQUEST}
+    arrays = {name: np.concatenate([getattr(pool, name) for pool in pools]) for name in pools[0]._by_request}
     return Pool(stack([pool.lists for pool in pools]), pools[0].signals, **arrays, state=pools[0].state)
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #64e43b3a
+# %% ../../nbs/11_pipeline/03_sources.ipynb #1ba57c3a
 class Block:
     """Some requests, and each signal's scores for them."""
 
@@ -148,13 +153,17 @@ class Block:
             popularity = pick(self.signal("popularity").scores, self.columns.of(lists.items), 0).astype(float)
         else:
             popularity = lists.lookup(relative_popularity(self.asked), padding=0)
+        if TAIL in self.components.counters:
+            tail = self.signal(TAIL).values(self.columns.of(lists.items))
+        else:
+            tail = self.asked.population.tail[lists.items]
         lengths = self.asked.activity[self.users]
         pauses = self.asked.pauses_of(self.users)
         state = self.components.state if self.components.recipe.fresh_distances else None
         stacked = np.stack(list(values.values()), axis=1)
-        return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, lengths == 0, state)
+        return Pool(lists, tuple(values), stacked, popularity, lengths, pauses, lengths == 0, tail, state)
 
-# %% ../../nbs/11_pipeline/03_sources.ipynb #52d730da
+# %% ../../nbs/11_pipeline/03_sources.ipynb #664efbde
 class Source(ABC):
     """Gives each request a pool."""
 
@@ -241,17 +250,17 @@ class Candidates(Source):
         """The block's candidates, in their own order."""
         assert block.candidates is not None
         lists = block.candidates.of_users(block.users)
-        return self.pool_of(lists, block.asked, block.rules, relative_popularity(block.asked))
+        return self.pool_of(lists, block.asked, block.rules)
 
-    def pool_of(self, lists: Lists, asked: Requests, rules: ItemRules | None, popularity: Array) -> Pool:
-        """The pool of any candidates. `popularity` has one value for each item."""
+    def pool_of(self, lists: Lists, asked: Requests, rules: ItemRules | None) -> Pool:
+        """The pool of any candidates."""
         lists = lists if rules is None else rules.admit(lists, asked)
         scores = unit_scores(lists, padding=0.0).astype(np.float32) if self.scale else np.nan_to_num(lists.scores)
         lengths = asked.activity[lists.users]
         pauses = asked.pauses_of(lists.users)
-        return Pool(
-            lists, ("score",), scores[:, None], popularity[lists.items], lengths, pauses, np.zeros(len(lists), bool)
-        )
+        popularity = asked.population.relative_popularity[lists.items]
+        tail = asked.population.tail[lists.items]
+        return Pool(lists, ("score",), scores[:, None], popularity, lengths, pauses, np.zeros(len(lists), bool), tail)
 
 
 @dataclass(frozen=True)

@@ -106,12 +106,13 @@ def reference_in_words(run: Run) -> str:
         return "your model's own lists"
     return "the model tuned for accuracy alone" if run.options.model is None else "your model as it is"
 
-# %% ../../nbs/16_present/02_summary.ipynb #30cf3f70
+# %% ../../nbs/16_present/02_summary.ipynb #12220185
 SIMPLE_LISTS = {
     "popular": "the items with the most users so far",
     "trending": "the items chosen most often in the recent past",
     "buy-again": "what the user has had often or lately",
     "reminder": "what the user has looked at lately",
+    "also-chosen": "what others lately chose just before and after the user's latest items",
     "itemknn": "items that share users with those in the user's history",
 }
 
@@ -123,10 +124,10 @@ def _worst_case(found: Findings) -> str:
             '97.5% confidence, so the verdict on the budget is "kept".'
         )
     ascent = found.run.certificate.main
-    if found.moved or len(ascent.worst_losses) < 2 or np.isnan(ascent.worst_losses[1]):
+    if found.moved or len(ascent.worst_losses) < 2 or np.isnan(ascent.worst_losses[found.accuracy][1]):
         return f"Not known. The verdict on the {_budget(found)} budget is {found.verdict}."
-    loss = ascent.losses[1]
-    worst = ascent.worst_losses[1]
+    loss = ascent.losses[found.accuracy][1]
+    worst = ascent.worst_losses[found.accuracy][1]
     return (
         f"The gentlest setting changed the accuracy by {percent(-loss)} on test, but a loss of "
         f"{percent(worst, sign='')} cannot be ruled out. So the verdict is undecided."

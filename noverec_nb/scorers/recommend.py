@@ -20,10 +20,10 @@ from ..core.lists import Lists, stack, top_k
 from ..core.messages import InputError, check_count, counted, note
 from ..core.requests import Train
 
-# %% ../../nbs/03_scorers/01_recommend.ipynb #0304ad0f
+# %% ../../nbs/03_scorers/01_recommend.ipynb #388022f8
 def relative_popularity(data: Train) -> Array:
     """Each item's number of users over the largest such number: 0 for an unseen item, 1 for the most popular."""
-    return np.asarray(data.popularity / data.popularity.max(initial=1))
+    return data.population.relative_popularity
 
 
 class Popularity(Scorer):

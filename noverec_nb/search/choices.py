@@ -27,7 +27,7 @@ from ..pipeline.unknown import lack_scores, typical_scores
 from .discovery import losses, search_discovery
 from .validation import Validation
 
-# %% ../../nbs/13_search/07_choices.ipynb #eed51934
+# %% ../../nbs/13_search/07_choices.ipynb #3cca54e6
 @dataclass(frozen=True, eq=False)
 class Choices:
     """All that validation decided."""
@@ -70,9 +70,14 @@ def with_ladder(
     """Search for discovery from the reference, and order what was found into a ladder."""
     reference = systems[roles.reference]
     validation = validations[reference.source]
-    steps, searched = search_discovery(validation, reference, plan.goals, plan.options.budget, plan.searched)
-    loss, error = losses(steps, steps.accuracies[0])
-    rungs = order_rungs(steps.table["balance"].to_numpy(), loss + 2 * error)
+    steps, searched = search_discovery(
+        validation, reference, plan.goals, plan.protect, plan.options.budget, plan.searched
+    )
+    loss, _ = losses(steps, steps, validation.accuracy)
+    likely = np.max(
+        [lost + 2 * error for lost, error in (losses(steps, steps, each.label) for each in plan.protect)], axis=0
+    )
+    rungs = order_rungs(steps.table["balance"].to_numpy())
     table = pd.concat([*trials, searched], ignore_index=True)
     flags = table.columns.intersection(["within_budget"])
     last = [*(metric.label for metric in plan.metrics), "balance", *flags]
@@ -84,7 +89,7 @@ def with_ladder(
         },
         trials=table[[*table.columns.drop(last), *last]].astype({"method": TEXT, **dict.fromkeys(flags, "boolean")}),
         rungs=[steps.pipelines[rung].knobs for rung in rungs],
-        ladder=steps.table.assign(loss=loss, likely_loss=loss + 2 * error).iloc[rungs].reset_index(drop=True),
+        ladder=steps.table.assign(loss=loss, likely_loss=likely).iloc[rungs].reset_index(drop=True),
         pool=PoolSize(validation.pools[0].values.shape[2], validation.pool_recall()),
         heldout=targets_table(validation.folds[0], np.concatenate([fold.users for fold in validation.folds])),
         conditions=_conditions(validation, reference.k) if len(reference.source.scorers) < 2 else Conditions(),

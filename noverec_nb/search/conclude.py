@@ -33,7 +33,7 @@ from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #4f940808
+# %% ../../nbs/13_search/09_conclude.ipynb #ecfe72e6
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -46,7 +46,7 @@ def _frontier(choices: Choices, certificate: Certificate, scored: Scored) -> pd.
     labels = list(on_test)
     accuracy = on_test[labels[0]]
     on_test["loss"] = 1 - accuracy / (accuracy[0] or np.nan)
-    on_test["worst_loss"] = certificate.main.worst_losses
+    on_test["worst_loss"] = np.max(list(certificate.main.worst_losses.values()), axis=0)
     on_test["verdict"] = pd.Series([None, *certificate.main.verdicts])
     sides = {"validation": choices.ladder[[*labels, "loss", "likely_loss", "balance"]], "test": on_test}
     knobs = choices.ladder[list(KNOBS)]
@@ -64,9 +64,13 @@ def _groups(scored: Scored, roles: Roles) -> pd.DataFrame:
 
 def _comparisons(by_user: Mapping[str, Measurements], roles: Roles, certificate: Certificate) -> pd.DataFrame:
     table = compare(by_user, roles.pairs(), certificate.budget)
-    # The first row is the chosen system against the reference, in NDCG. There the ladder has the last word.
-    table.at[0, "verdict"] = certificate.verdict
-    table.at[0, "users_needed"] = certificate.main.users_needed
+    # For the chosen system against the reference, the ladder has the last word.
+    ours = (table["system"] == roles.chosen) & (table["reference"] == roles.reference)
+    table.loc[ours, ["verdict", "users_needed"]] = None, np.nan
+    table.loc[ours & table["metric"].isin(certificate.protect), ["verdict", "users_needed"]] = (
+        certificate.verdict,
+        certificate.main.users_needed,
+    )
     return table
 
 
@@ -158,7 +162,7 @@ def _about(design: Design, scored: Scored) -> About:
         unknown_share=replay.unknown_share(WINDOWS["test"], targets=True) if replay else np.nan,
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #dd7ab06a
+# %% ../../nbs/13_search/09_conclude.ipynb #455ca0bc
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
@@ -168,7 +172,14 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         beside["unruled"] = replace(reference, source=Unruled(reference.source))
     folds = design.protocol.folds("test")
     certificate, everything = certify(
-        reference, choices.rungs, folds, plan.options.budget, plan.metrics, _conditions(design, choices), beside
+        reference,
+        choices.rungs,
+        folds,
+        plan.options.budget,
+        plan.protect,
+        plan.metrics,
+        _conditions(design, choices),
+        beside,
     )
     chosen = replace(reference, knobs=choices.rungs[certificate.rung])
     names = {name: name for name in choices.systems}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STRENGTHS', 'gains', 'balance', 'best_balance', 'losses', 'costs', 'Direction', 'search_discovery']
 
-# %% ../../nbs/13_search/05_discovery.ipynb #e5d904d8
+# %% ../../nbs/13_search/05_discovery.ipynb #51b87d8b
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,15 +17,18 @@ from ..core.interfaces import Metric, average
 from ..core.kernels import Array
 from ..experiment.statistics import means
 from ..experiment.values import measure_fold
+from ..metrics.taken import TailHits
 from ..pipeline.pipeline import Pipeline
 from .validation import Trials, Validation
 
-# %% ../../nbs/13_search/05_discovery.ipynb #399a2624
+# %% ../../nbs/13_search/05_discovery.ipynb #931dfe05
 def gains(table: pd.DataFrame, goals: Sequence[Metric]) -> pd.DataFrame:
     """Each trial's gain in each goal over the first trial, as a share of the goal's range."""
-    values = pd.DataFrame({goal.label: table[goal.label] * goal.better for goal in goals})
-    ranges = values.max() - values.min()
-    return ((values - values.iloc[0]) / ranges).loc[:, ranges > 1e-12]
+    values = pd.DataFrame(
+        {goal.label: table.get(f"expected:{goal.label}", table[goal.label]) * goal.better for goal in goals}
+    )
+    raised = values.max() - values.iloc[0] > np.maximum(values.iloc[0].abs() / 500, 1e-12)
+    return ((values - values.iloc[0]) / (values.max() - values.min())).loc[:, raised]
 
 
 def balance(table: pd.DataFrame, goals: Sequence[Metric]) -> pd.Series:
@@ -33,38 +36,51 @@ def balance(table: pd.DataFrame, goals: Sequence[Metric]) -> pd.Series:
     return gains(table, goals).min(axis=1).fillna(0.0)
 
 
-def best_balance(table: pd.DataFrame, goals: Sequence[Metric], allowed: Array) -> int:
+def best_balance(table: pd.DataFrame, goals: Sequence[Metric], allowed: Array, scale: Array | float = 1.0) -> int:
     """The allowed row with the best balance, and among equals the largest sum of gains; if none is, the first."""
-    keys = [-gains(table, goals).sum(axis=1), -balance(table, goals), ~allowed]
+    keys = [-gains(table, goals).sum(axis=1), -balance(table, goals) * scale, ~allowed]
     return int(np.lexsort(keys)[0]) if allowed.any() else 0
 
-# %% ../../nbs/13_search/05_discovery.ipynb #326a0580
-def losses(trials: Trials, reference: Array) -> tuple[Array, Array]:
-    """Each trial's loss as a share of the mean of the `reference` accuracies, and the standard error of that."""
-    shares = (reference - np.array(trials.accuracies)) / (average(reference) or 1)
-    return shares.mean(axis=1), shares.std(axis=1) / np.sqrt(max(len(reference) - 1, 1))
+# %% ../../nbs/13_search/05_discovery.ipynb #e6f892d3
+def losses(trials: Trials, reference: Trials, label: str) -> tuple[Array, Array]:
+    """Each trial's loss in a metric, as a share of the first `reference` trial's mean; and its standard error."""
+    before = reference.values(label)[0]
+    shares = np.nan_to_num((before - trials.values(label)) / (average(before) or 1))
+    shares *= len(before) / (~np.isnan(before)).sum().clip(1)  # A user without a value counts for nothing.
+    return shares.mean(axis=1), shares.std(axis=1) / np.sqrt(max(len(before) - 1, 1))
 
 
-def costs(trials: Trials, reference: Trials, doubt: float) -> Array:
+def costs(trials: Trials, reference: Trials, label: str, doubt: float) -> Array:
     """Each trial's cost. `doubt` is how far off the expected loss is taken to be, as a standard deviation."""
-    expected = 1 - trials.promises / reference.promises[0] if reference.promises[0] else np.zeros(len(trials.promises))
-    measured, error = losses(trials, reference.accuracies[0])
+    full = reference.expected(label)[0]
+    expected = 1 - trials.expected(label) / full if full else np.zeros(len(trials.trials))
+    measured, error = losses(trials, reference, label)
     # A loss that rests on no hit at all has an error of 0, and is no measurement. One hit is the least it can miss by.
-    error = np.maximum(error, 1 / (np.count_nonzero(reference.accuracies[0]) or 1))
+    error = np.maximum(error, 1 / (np.count_nonzero(reference.values(label)[0] > 0) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
-# %% ../../nbs/13_search/05_discovery.ipynb #ac72665d
+# %% ../../nbs/13_search/05_discovery.ipynb #68af5558
 STRENGTHS = np.concatenate([np.arange(1, 16) / 10, [1.7, 1.9, 2.2, 2.5, 3]])
 _TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
-_LARGEST = np.array([100.0, 100.0, 1.0, 1000.0])
+_LARGEST = np.array([100.0, 100.0, 1.0, 6.0, 1000.0])
 _POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5), (0.4, 0.4, 0.4)]
+
+
+_TAIL_MIXES = [
+    (0, 0, 0, 1),
+    *(
+        (*(other * np.array(one)), tail)
+        for one in [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0.5, 0.5)]
+        for other, tail in [(0.3, 0.8), (0.6, 0.5)]
+    ),
+]
 
 
 class Direction(NamedTuple):
     """How far each knob is turned."""
 
     method: str | None
-    knobs: Array  # `novelty`, `rarity`, `correction`, and the odds of `diversity`: d / (1 - d)
+    knobs: Array  # `novelty`, `rarity`, `correction`, log(1 + `tail`), and the odds of `diversity`: d / (1 - d)
 
     def times(self, factor: float) -> "Direction":
         """The same mix, stronger or weaker."""
@@ -72,8 +88,9 @@ class Direction(NamedTuple):
 
     def on(self, reference: Pipeline) -> Pipeline:
         """`reference` with the knobs so turned."""
-        novelty, rarity, correction, odds = (float(f"{knob:.3g}") for knob in self.knobs)
+        novelty, rarity, correction, log_tail, odds = (float(f"{knob:.3g}") for knob in self.knobs)
         diversity = round(odds / (1 + odds), 4)
+        reference = reference.turned(tail=float(f"{np.expm1(log_tail):.3g}"))
         return reference.turned(
             novelty=novelty, rarity=rarity, correction=correction, method=self.method, diversity=diversity
         )
@@ -88,23 +105,30 @@ class _Turned(NamedTuple):
     earlier: list[pd.DataFrame]  # The trials on the way there
 
 
+def _with_expected(trials: Trials, goals: Sequence[Metric]) -> Trials:
+    for goal in [goal for goal in goals if isinstance(goal, TailHits)]:
+        trials.table[f"expected:{goal.label}"] = trials.expected(goal.label)
+    return trials
+
+
 @dataclass(frozen=True, eq=False)
 class _Search:
     validation: Validation
     start: Trials  # The reference alone
     goals: Sequence[Metric]
+    protect: Sequence[Metric]
     cost: float  # What each mix is turned to
 
     def run(self, stage: str, mixes: Sequence[Direction]) -> Trials:
         pipelines = [mix.on(self.start.pipelines[0]) for mix in mixes]
-        return self.validation.run(stage, pipelines, "Searching for discovery")
+        return _with_expected(self.validation.run(stage, pipelines, "Searching for discovery"), self.goals)
 
     def turn(self, mixes: Sequence[Direction], tries: int) -> _Turned:
         """Make each mix stronger or weaker until it has about the wanted cost."""
         tables = []
         for left in reversed(range(tries)):
             trials = self.run("sizing" if left else "discovery", mixes)
-            found = costs(trials, self.start, doubt=0.3 * self.cost)
+            found = np.max([costs(trials, self.start, each.label, 0.3 * self.cost) for each in self.protect], axis=0)
             tables.append(trials.table)
             if left:
                 factors = (self.cost / found.clip(1e-9)) ** 0.5
@@ -115,19 +139,24 @@ class _Search:
         """The best balanced of `mixes`, the last rows of `compared`, leaving out any whose cost stayed far too high."""
         affordable = np.zeros(len(compared), bool)
         affordable[-len(mixes) :] = found <= max(1.5 * self.cost, found.min())
-        return mixes[best_balance(compared, self.goals, affordable) - len(compared)]
+        # A gain grows about with the root of its cost, so a mix that cost too much is marked down, and the reverse.
+        scale = np.ones(len(compared))
+        scale[-len(mixes) :] = np.sqrt(self.cost / found.clip(self.cost / 1.5))
+        return mixes[best_balance(compared, self.goals, affordable, scale) - len(compared)]
 
 
 def _mixes_of(alone: Sequence[Direction]) -> list[Direction]:
-    """Ways to share the cost among the three knobs of the correction and one re-ranker."""
-    strengths = sum(mix.knobs for mix in alone[:3])
+    """Ways to share the cost among the knobs of the correction and one re-ranker."""
+    strengths = sum(mix.knobs for mix in alone if mix.method is None)
+    rerankers = [mix for mix in alone if mix.method is not None]
+    with_tail = np.asarray(strengths)[3] > 0
     mixes = []
-    for shares in _POPULARITY_MIXES:
-        popularity = np.append(shares, 0) * strengths
+    for shares in _TAIL_MIXES if with_tail else _POPULARITY_MIXES:
+        popularity = np.pad(shares, (0, 5 - len(shares))) * strengths
         if max(shares) < 1:
             mixes.append(Direction(None, popularity))
-        for reranker in alone[3:]:
-            for share in [0.2, 0.45, 0.7]:
+        for reranker in rerankers:
+            for share in [0.05, 0.2, 0.45] if with_tail else [0.2, 0.45, 0.7]:
                 mixes.append(
                     Direction(reranker.method, np.sqrt(1 - share) * popularity + np.sqrt(share) * reranker.knobs)
                 )
@@ -151,9 +180,10 @@ def _ignore_order(goals: Sequence[Metric], validation: Validation, reference: Pi
     return bool(np.allclose(list(before.values()), list(after.values()), rtol=1e-9, atol=1e-12, equal_nan=True))
 
 
-def _single_knobs(methods: Sequence[str]) -> list[Direction]:
-    """A first try for each knob of the correction, and for each re-ranker."""
-    *of_correction, of_reranker = np.diag([1, 0.2, 0.2, 1.0])
+def _single_knobs(methods: Sequence[str], goals: Sequence[Metric]) -> list[Direction]:
+    """A first try for each knob of the correction, and for each re-ranker. `tail` is tried if it is for a goal."""
+    *of_correction, of_reranker = np.diag([1, 0.2, 0.2, 0.7, 1.0])
+    of_correction = of_correction[: 3 + any(isinstance(goal, TailHits) for goal in goals)]
     return [*(Direction(None, knobs) for knobs in of_correction), *(Direction(name, of_reranker) for name in methods)]
 
 
@@ -161,17 +191,18 @@ def search_discovery(
     validation: Validation,
     reference: Pipeline,
     goals: Sequence[Metric],
-    budget: float,  # The share of the reference's accuracy that may be lost
+    protect: Sequence[Metric],
+    budget: float,  # The share of each of those that may be lost
     methods: Sequence[str],  # The names of the re-rankers to try
 ) -> tuple[Trials, pd.DataFrame]:
     """The reference and ever bolder settings, with their `balance`; and all the trials."""
     validation = validation.knowing(reference.combiner)
     reference = validation.exposed(reference).turned(resort=_ignore_order(goals, validation, reference))
-    start = validation.run("discovery", [reference], "Searching for discovery")
-    search = _Search(validation, start, goals, cost=0.6 * max(budget, 0.01))
+    start = _with_expected(validation.run("discovery", [reference], "Searching for discovery"), goals)
+    search = _Search(validation, start, goals, protect, cost=0.6 * max(budget, 0.01))
 
     # Steps 1 and 2: each knob alone, and then mixes of them.
-    alone = search.turn(_single_knobs(methods), tries=4)
+    alone = search.turn(_single_knobs(methods, goals), tries=4)
     mixed = search.turn(_mixes_of(alone.mixes), tries=2)
     compared = pd.concat([start.table, alone.table, mixed.table], ignore_index=True)
     mixes = alone.mixes + mixed.mixes

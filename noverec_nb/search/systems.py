@@ -6,7 +6,7 @@
 __all__ = ['UNPRUNED_ITEMS', 'NEW_ITEMS', 'SIGNALS', 'FOR_TARGETS', 'FOR_PERIODS', 'FOR_REPEATS', 'STRENGTH', 'SIMPLE', 'choose',
            'run_experiment']
 
-# %% ../../nbs/13_search/08_systems.ipynb #d8b39762
+# %% ../../nbs/13_search/08_systems.ipynb #4f8d5e87
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -18,12 +18,12 @@ from ..core.interfaces import Scorer, average
 from ..core.messages import InputError, counted, note
 from ..data import folds
 from ..data.replay import WINDOWS, Replay
-from ..experiment.options import GOALS, Options
+from ..experiment.options import Options
 from ..experiment.plan import Plan, Roles, make_plan, options_for, own_signals
 from ..experiment.run import Run
 from ..metrics.names import get_metrics
 from ..pipeline.combiners import Blend
-from ..pipeline.components import MODEL, Components
+from ..pipeline.components import MODEL, TAIL, Components
 from ..pipeline.pipeline import Pipeline, n_candidates
 from ..pipeline.sources import Alone, Signals, Source
 from ..rerank.rules import Rules, for_rules
@@ -36,7 +36,7 @@ from .design import Design, make_design
 from .paper import HYBRID_SIGNALS, tune_hybrid, tune_mmr
 from .validation import Validation, note_sample, validations
 
-# %% ../../nbs/13_search/08_systems.ipynb #1564e048
+# %% ../../nbs/13_search/08_systems.ipynb #f4c86feb
 UNPRUNED_ITEMS = 20_000
 NEW_ITEMS = 0.2
 SIGNALS: dict[str, tuple[str, float]] = {
@@ -77,6 +77,7 @@ SIMPLE = {
     "trending": ["trend", "slow-trend", *FOR_TARGETS],
     "buy-again": ["bought-often", "bought-lately"],
     "reminder": [f"own-kind-{number}" for number in range(1, 5)],
+    "also-chosen": ["near-history", "next-step"],
     "itemknn": ["itemknn"],
 }
 _SHARES = ("base", "unpopularity", "reranker")  # An explanation has columns of these names.
@@ -119,6 +120,8 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
         specs = {name: spec for name, spec in specs.items() if not get_scorer(spec).needs_time}
     if options.model is not None:
         specs = {name: spec for name, spec in specs.items() if any(name in each for each in SIMPLE.values())}
+    if design.split == "replay":
+        specs[TAIL] = "stays-in-tail"
     if data.features is None:
         specs = {name: spec for name, spec in specs.items() if "content" not in name}
         content = ", and there is no content signal" * (options.model is None)
@@ -127,7 +130,7 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
         note(f"{counted(bare, 'item')} without features: their pairs are skipped in ILD and earn no diversity bonus.")
     own = own_signals(options) if options.model is None else {MODEL: options.model}
     for name, scorer in own.items():
-        if name in [*specs, *_SHARES]:
+        if name in [*specs, *_SHARES, TAIL]:
             raise InputError(f"A run already uses the name {name!r}. Give your signal another name, or other options.")
         if not all(hasattr(get_scorer(scorer), method) for method in ["fit", "score"]):
             role = f"The signal {name!r}" if options.model is None else "`model`"
@@ -143,7 +146,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/13_search/08_systems.ipynb #63b9b067
+# %% ../../nbs/13_search/08_systems.ipynb #46238af4
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -165,7 +168,7 @@ def _reference_source(plan: Plan) -> Source:
         | dict.fromkeys(FOR_PERIODS, 0.3)
         | {STRENGTH: 0, "all-reorders": 0}
     )
-    rough = {name: usual.get(name, 2) for name in plan.components.scorers}
+    rough = {name: usual.get(name, 2) for name in plan.components.scorers if name != TAIL}
     return Signals(rough, size=5 * n_candidates(k), each=max(20, k))
 
 
@@ -185,7 +188,7 @@ def _paper_systems(
     hybrid: Pipeline, itemknn: Pipeline, on: Mapping[Source, Validation], options: Options
 ) -> tuple[dict[str, Pipeline], dict[str, Pipeline], list[pd.DataFrame]]:
     """The paper's hybrids, its MMR systems, and their trials."""
-    novelty, ild, coverage = get_metrics(GOALS, options.k)
+    novelty, ild, coverage = get_metrics("NoveltyPop,ILD,Coverage", options.k)
     hybrids, hybrid_trials = tune_hybrid(on[hybrid.source], hybrid, [novelty, coverage])
     base = itemknn.turned(method="paper-mmr")
     published = options.preset == "paper"

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['LONG_LIST', 'searched_requests', 'Trial', 'Trials', 'Validation', 'note_sample', 'validations']
 
-# %% ../../nbs/13_search/03_validation.ipynb #6d240006
+# %% ../../nbs/13_search/03_validation.ipynb #2b95ee8d
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, groupby
 from typing import NamedTuple, Self
 
@@ -25,15 +25,16 @@ from ..experiment.execution import spread
 from ..experiment.statistics import Measurements, means
 from ..experiment.testing import fitted_on
 from ..experiment.values import by_user, join_folds, measure_fold, numbered
-from ..metrics.accuracy import locate
+from ..metrics.accuracy import HitRate, Precision, Recall, locate
 from ..metrics.novelty import rank_discount
+from ..metrics.taken import TailHits
 from ..pipeline.combiners import Combiner
 from ..pipeline.components import Components
 from ..pipeline.correction import measure_exposure
 from ..pipeline.pipeline import Pipeline, Ranked, chunks, pools_of
 from ..pipeline.sources import Pool, Source, stack_pools
 
-# %% ../../nbs/13_search/03_validation.ipynb #f02cc989
+# %% ../../nbs/13_search/03_validation.ipynb #5caea477
 LONG_LIST = 100
 
 
@@ -46,7 +47,7 @@ class Trial(NamedTuple):
     """What one trial measured."""
 
     by_user: Measurements
-    promise: float  # The relevance of the listed items, discounted by rank: the accuracy that the model expects
+    expected: dict[str, float]  # By label, what the model expects of a metric of hits, in some unit of its own
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,17 +56,38 @@ class Trials:
 
     pipelines: list[Pipeline]
     table: pd.DataFrame  # The stage, the settings and the mean metrics
-    accuracies: list[Array]  # Of each user
-    promises: Array
+    trials: list[Trial]
+
+    def values(self, label: str) -> Array:
+        """Trials by users: one metric."""
+        return np.array([trial.by_user[label] for trial in self.trials])
+
+    def expected(self, label: str) -> Array:
+        """What the model expects of a metric of hits in each trial."""
+        return np.array([trial.expected[label] for trial in self.trials])
+
+    @property
+    def accuracies(self) -> Array:
+        """Trials by users: the first metric."""
+        return self.values(next(iter(self.trials[0].by_user)))
 
     def most_accurate(self) -> Pipeline:
         """The first of the pipelines with the best mean accuracy."""
         return self.pipelines[int(np.argmax([average(each) for each in self.accuracies]))]
 
 
-def _promises(ranked: Ranked, relevance: Array, pool: Pool) -> Array:
+def _expected(metrics: Sequence[Metric], ranked: Ranked, relevance: Array, pool: Pool, fold: Fold) -> dict[str, Array]:
+    """For each request and metric of hits: the relevance of each listed item times what a hit on it counts."""
     listed = pick(relevance, ranked.places, 0) * ~pool.fixed[:, None]
-    return np.asarray((listed * rank_discount("log", listed.shape[1])).sum(axis=1))
+    expected = {}
+    for metric in [metric for metric in metrics if "test" in metric.needs]:
+        top = listed[:, : metric.k]
+        if isinstance(metric, TailHits):
+            expected[metric.label] = (top * metric.worth(fold.judge)[ranked.lists.items[:, : metric.k]]).sum(axis=1)
+        else:
+            counts_hits = isinstance(metric, Recall | Precision | HitRate)
+            expected[metric.label] = (top * rank_discount("none" if counts_hits else "log", top.shape[1])).sum(axis=1)
+    return expected
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,12 +97,12 @@ class Validation:
     folds: Sequence[Fold]
     pools: Sequence[Pool]  # One for each fold
     components: Sequence[Components]  # Each fold's fitted re-rankers
-    metrics: Sequence[Metric]  # The first is the accuracy that the budget is about
+    metrics: Sequence[Metric]  # The first is the accuracy that systems are chosen by
     known: tuple[Combiner, Sequence[Array]] | None = None  # A combiner whose relevances are already worked out
 
     @property
     def accuracy(self) -> str:
-        """The label of the budgeted metric."""
+        """The label of the first metric."""
         return self.metrics[0].label
 
     @cached_property
@@ -129,9 +151,10 @@ class Validation:
         """Judge one system's lists, given for each fold."""
         lists = [each.lists for each in ranked]
         measured = [measure_fold(each, self.metrics, fold) for each, fold in zip(lists, self.folds, strict=True)]
-        promises = np.concatenate(list(map(_promises, ranked, relevances, self.pools)))
-        promise = means(by_user({"promise": promises}, self.users))["promise"]
-        return Trial(by_user(join_folds(lists, measured, self.metrics, self.folds[-1]), self.users), promise)
+        by_fold = list(map(partial(_expected, self.metrics), ranked, relevances, self.pools, self.folds))
+        expected = {label: np.concatenate([each[label] for each in by_fold]) for label in by_fold[0]}
+        values = by_user(join_folds(lists, measured, self.metrics, self.folds[-1]), self.users)
+        return Trial(values, means(by_user(expected, self.users)))
 
     def outcomes(self, pipelines: Sequence[Pipeline]) -> list[Trial]:
         """Try pipelines that differ only in `diversity`, and so share their candidates."""
@@ -159,8 +182,7 @@ class Validation:
             {"stage": stage, **pipeline.settings(), **means(outcome.by_user)}
             for pipeline, outcome in zip(pipelines, outcomes, strict=True)
         ]
-        accuracies = [np.asarray(outcome.by_user[self.accuracy]) for outcome in outcomes]
-        return Trials(list(pipelines), pd.DataFrame(rows), accuracies, np.array([each.promise for each in outcomes]))
+        return Trials(list(pipelines), pd.DataFrame(rows), outcomes)
 
 # %% ../../nbs/13_search/03_validation.ipynb #394b7a7d
 def note_sample(whole: Validation, searched: Validation) -> None:

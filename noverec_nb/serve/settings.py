@@ -31,7 +31,7 @@ from ..store.folders import read_json
 from ..store.models import SAVED_MODEL
 from ..store.runs import CSV_FILES, read_setup, run_folder
 
-# %% ../../nbs/15_serve/05_settings.ipynb #ad6c1c0a
+# %% ../../nbs/15_serve/05_settings.ipynb #95031c93
 Setting = str | Mapping[str, Any] | None  # The name of a system or a rung, or changes to one; None is the advised one
 
 
@@ -71,7 +71,7 @@ def _by_hand(tested: Pipeline, setting: Mapping[str, Any]) -> Pipeline:
     """`tested` with the changes; itself if they change nothing."""
     changed = tested
     for name, value in setting.items():
-        check_choice("setting", name, ["system", "novelty", "rarity", "correction", "diversity", "weights"])
+        check_choice("setting", name, ["system", "tail", "novelty", "rarity", "correction", "diversity", "weights"])
         if name == "weights":
             changed = replace(changed, combiner=_reweighted(tested.combiner, value))
         elif name != "system":

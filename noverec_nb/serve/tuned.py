@@ -38,11 +38,10 @@ from ..pipeline.pipeline import Pipeline, Ranked
 from ..pipeline.sources import Candidates, Pool
 from ..pipeline.unknown import by_rank, lack_scores
 from ..rerank.rules import ItemRules, note_unmet
-from ..scorers.recommend import relative_popularity
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #617288e9
+# %% ../../nbs/15_serve/04_tuned.ipynb #6382516c
 def _spare(ids: pd.Index) -> pd.Index:
     return pd.Index([ids.to_numpy().min(initial=0) - 1 if ids.dtype.kind == "i" else ""])
 
@@ -120,7 +119,6 @@ class TunedReranker(Served):
         self._users = Lookup(self.data.user_ids)
         self._items = Lookup(self.data.item_ids)
         self._everyone = Requests.of(self.fitted_on)
-        self._popularity = relative_popularity(self.fitted_on)
         self._always_excluded = frozenset(spelling(item)[1] for item in self.pipeline.components.recipe.rules.exclude)  # type: ignore[union-attr]
         conditions = self.terms.conditions or Conditions()
         self._depth = conditions.depth
@@ -145,7 +143,7 @@ class TunedReranker(Served):
     ) -> tuple[Pipeline, Pool, Array]:
         pipeline = self._for(None, scored)
         assert isinstance(pipeline.source, Candidates)
-        pool = pipeline.source.pool_of(lists, asked, rules, self._popularity)
+        pool = pipeline.source.pool_of(lists, asked, rules)
         if not scored:
             pool = by_rank(pool, self._typical if self._reads_scores else -np.arange(pool.values.shape[2]))
         return pipeline, pool, pipeline.combiner.relevance(pool)

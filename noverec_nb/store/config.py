@@ -20,7 +20,7 @@ from ..data.attributes import is_table_name
 from ..data.known import EMBEDDED, KNOWN
 from ..experiment.options import Options, declared
 
-# %% ../../nbs/14_store/04_config.ipynb #e6a12b4c
+# %% ../../nbs/14_store/04_config.ipynb #531d10dc
 def config_text(
     origin: Mapping[str, Any],  # The files that the run read
     command: str,
@@ -29,7 +29,7 @@ def config_text(
 ) -> str:
     """The TOML that repeats a run."""
     settings = {**origin, **{name: getattr(options, name) for name in declared(command)}}
-    for name in ["goals", "metrics"]:  # Without its cutoff, a metric follows `k`.
+    for name in ["goals", "protect", "metrics"]:  # Without its cutoff, a metric follows `k`.
         labels = [unnamed_metrics.get(label, label) for label in settings[name]]
         settings[name] = [re.sub(rf"@{settings['k']}\b", "", label) for label in labels]
     if isinstance(settings.get("columns"), Mapping):
@@ -41,10 +41,10 @@ def config_text(
     }
     return f"# To repeat this: noverec {command} --config config.toml\n{tomli_w.dumps(given)}"
 
-# %% ../../nbs/14_store/04_config.ipynb #27554441
+# %% ../../nbs/14_store/04_config.ipynb #2bd97985
 PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run")
 _WORDS = ("model", "method", "dates", "scheduler", "system")
-_LISTS = ("goals", "methods", "metrics", "signals", "columns", "features")
+_LISTS = ("goals", "protect", "methods", "metrics", "signals", "columns", "features")
 
 
 def _beside(folder: Path, name: Any, known: Collection[str] = ()) -> Any:

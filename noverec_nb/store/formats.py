@@ -151,10 +151,12 @@ def _check_format_1(folder: Path, info: Mapping[str, Any], data: Dataset, tables
     if users.min() < users["accurate"] or not users["accurate"]:
         raise ValueError("lists.csv lacks some lists")
 
-# %% ../../nbs/14_store/05_formats.ipynb #42d43dd3
+# %% ../../nbs/14_store/05_formats.ipynb #7dca02d5
 def _from_format_2(info: dict[str, Any], data: Dataset, tables: Tables) -> dict[str, Any]:
     options = info["options"]
     ladder = info["ladder"]
+    accuracy = f"NDCG@{options['k']}"
+    implied = info.get("implied", {})
     pair = info["roles"]["chosen"], info["roles"]["reference"]
     judged = next(row for row in info["verdicts"] if (row["system"], row["reference"]) == pair)
     rungs = tables["frontier"].query("split == 'test'") if tables and ladder["rungs"] else {}
@@ -163,8 +165,8 @@ def _from_format_2(info: dict[str, Any], data: Dataset, tables: Tables) -> dict[
         "rung": ladder["chosen"],
         "users": info["data"]["test_users"],
         "requests": info["data"]["test_requests"],
-        "losses": list(rungs.get("loss", [])),
-        "worst_losses": list(rungs.get("worst_loss", [])),
+        "losses": {accuracy: list(rungs.get("loss", []))},
+        "worst_losses": {accuracy: list(rungs.get("worst_loss", []))},
         "verdicts": [word for word in rungs.get("verdict", []) if isinstance(word, str)],
     }
     return info | {
@@ -172,8 +174,9 @@ def _from_format_2(info: dict[str, Any], data: Dataset, tables: Tables) -> dict[
         "rules": options["rules"],
         "default": info["roles"]["chosen"],
         "bots": left_out(info["named_users"], data),
-        "options": options | ({"refresh": LIVE} if info["data"]["split"] == "replay" else {}),
-        "ladder": ladder | {"budget": options["budget"], "protect": [f"NDCG@{options['k']}"], "ascents": {ALL: ascent}},
+        "implied": implied | {"frontier": {**implied.get("frontier", {}), "tail": None}},
+        "options": options | {"protect": [accuracy]} | ({"refresh": LIVE} if info["data"]["split"] == "replay" else {}),
+        "ladder": ladder | {"budget": options["budget"], "protect": [accuracy], "ascents": {ALL: ascent}},
     }
 
 
