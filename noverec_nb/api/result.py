@@ -33,7 +33,7 @@ from ..store.data import checksum
 from ..store.folders import read_json
 from ..store.runs import RUN, manifest, read_run, run_folder, write_run
 
-# %% ../../nbs/17_api/04_result.ipynb #0a0cb5be
+# %% ../../nbs/17_api/04_result.ipynb #834471ee
 class Result(Run):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -50,11 +50,11 @@ class Result(Run):
     @property
     def verdict(self) -> str:
         """`kept` if the chosen system's loss is shown to be within the budget; otherwise usually `undecided`."""
-        return Findings(self).verdict
+        return self.certificate.verdict
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """The knobs of the chosen system: `novelty`, `rarity`, `correction`, `method` and `diversity`."""
+        """The knobs of the chosen system: `tail`, `novelty`, `rarity`, `correction`, `method` and `diversity`."""
         return {knob: getattr(self.systems[self.roles.chosen].knobs, knob) for knob in KNOBS}
 
     @property
@@ -155,9 +155,8 @@ class Result(Run):
     @long_call("Opening the explorer")
     def explore(
         self,
-        parts: dict[str, Any] | None = None,  # As for `pipeline`
-        *,
         system: str | None = None,  # The system or rung to start from; by default the chosen one
+        parts: dict[str, Any] | None = None,  # As for `pipeline`
     ) -> Explorer:
         """Sliders for the signals and the knobs, in JupyterLab. Needs the `widgets` extra."""
         return Explorer(self, system, parts)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['METHOD', 'METHOD_FOR_GOAL', 'Roles', 'Plan', 'own_signals', 'options_for', 'make_plan']
 
-# %% ../../nbs/12_experiment/09_plan.ipynb #04ef9691
+# %% ../../nbs/12_experiment/09_plan.ipynb #1a1a351d
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,12 +15,13 @@ from ..core.interfaces import Metric, Scorer
 from ..core.messages import InputError
 from .options import Options, check_present, names_of
 from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics
+from ..metrics.taken import TailHits
 from ..pipeline.components import Components, Recipe
 from ..rerank.bayes import Bayes
 from ..rerank.names import get_reranker
 from ..rerank.rules import Rules
 
-# %% ../../nbs/12_experiment/09_plan.ipynb #088d4419
+# %% ../../nbs/12_experiment/09_plan.ipynb #73ba0d5c
 @dataclass(frozen=True)
 class Roles:
     """The name of the system that plays each part."""
@@ -42,6 +43,10 @@ class Roles:
         """All the systems, the most important first."""
         return list(dict.fromkeys([*self.main, *self.simple, *self.hybrids, *self.mmr]))
 
+    def rival(self, accuracy: Mapping[str, float]) -> str | None:
+        """The simple list to beat, given each system's accuracy on test: the baseline, unless another did better."""
+        return max([self.baseline, *self.simple], key=accuracy.__getitem__) if self.simple else None
+
     def pairs(self) -> list[tuple[str, str]]:
         """The comparisons of a result, each as (system, reference)."""
         pairs = [(self.chosen, self.reference)]
@@ -53,7 +58,7 @@ class Roles:
         pairs += [(self.hybrids[2], self.hybrids[1])] if self.hybrids else []
         return [(system, reference) for system, reference in dict.fromkeys(pairs) if system != reference]
 
-# %% ../../nbs/12_experiment/09_plan.ipynb #289c4e65
+# %% ../../nbs/12_experiment/09_plan.ipynb #3e016903
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
     "Miscalibration": "calibrated",
@@ -142,7 +147,8 @@ def make_plan(
         raise InputError(f"{cause}. Pass ones such as NDCG, Recall, HitRate or MRR.")
     names = [*DEFAULT_METRICS, "Gini", *(REPEAT_METRICS if options.repeats else [])]
     usual = [each for each in get_metrics(names, options.k) if has is None or each.needs <= {*has}]
-    metrics = get_metrics([*usual, *goals, *protect, *names_of(options.metrics)], options.k)
+    hits = [f"Precision@{goal.k}" for goal in goals if isinstance(goal, TailHits)]  # The base of a gain in that goal
+    metrics = get_metrics([*usual, *goals, *protect, *hits, *names_of(options.metrics)], options.k)
     suited = [METHOD, *(METHOD_FOR_GOAL[goal.name] for goal in goals if goal.name in METHOD_FOR_GOAL)]
     given = suited if options.methods is None else names_of(options.methods)
     # A list must not depend on who else is served, so `bayes` acts through its fitted form, the correction.

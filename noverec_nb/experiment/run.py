@@ -21,7 +21,7 @@ from .testing import Example
 from ..pipeline.components import Recipe
 from ..pipeline.pipeline import Pipeline
 
-# %% ../../nbs/12_experiment/10_run.ipynb #64404537
+# %% ../../nbs/12_experiment/10_run.ipynb #bb994f8e
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Setup:
     """The systems of a run, what the test showed of them, and their data."""
@@ -38,6 +38,12 @@ class Setup:
     data: Dataset
     exposure: pd.Series | None = None  # What the correction measured on validation, by item id
     objects: Mapping[str, Any] = field(default_factory=dict)  # Scorers and re-rankers given as objects; never saved
+
+    @property
+    def refresh(self) -> str | None:
+        """When the tested lists were made: "live" or a period. None if the log was not replayed."""
+        conditions = self.certificate.conditions
+        return self.options.refresh if conditions is None else conditions.refresh
 
     @property
     def settings(self) -> dict[str, Pipeline]:
@@ -80,7 +86,7 @@ class About:
     test_requests: int
     sampled: bool  # Would more `requests` bring more users?
     cold_users: int  # Test users without a history
-    refresh_reason: str = ""  # Why a replay has its `refresh`, if the options left that open
+    refresh_reason: str = ""  # Why the log has this `refresh`, or no replay, if the options left that open
     unknown_share: float = np.nan  # In a replay: of the test's choices, by people without a row when the list was made
     checksum: str = ""  # Of the input
 
@@ -115,6 +121,8 @@ class Run(Setup):
     rules_cost: pd.DataFrame | None  # By metric: the reference `without` the rules and `with` them, and the difference
     verdicts: pd.DataFrame  # Of each comparison in accuracy, with the `users_needed`
     spread: Mapping[str, float]  # By system: the standard deviation of the users' accuracy
+    list_spread: Mapping[str, float] = field(default_factory=dict)  # Likewise, with one list from each user
+    unmet: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # By system and rule: the lists that miss it
     better: Mapping[str, int]  # By metric: 1 if higher is better, -1 if lower is
     unnamed_metrics: Mapping[str, str]  # By label, the words for each metric that was an object
     examples: list[Example]

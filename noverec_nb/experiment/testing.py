@@ -147,7 +147,7 @@ def _same_for_all(tables: Sequence[pd.DataFrame], systems: Sequence[str], metric
     measured = {metric.label: rows[metric.label].to_numpy() for metric in metrics if metric.label in rows}
     return Values(rows.drop(columns=list(measured)), dict.fromkeys(systems, measured))
 
-# %% ../../nbs/12_experiment/05_testing.ipynb #59f8809c
+# %% ../../nbs/12_experiment/05_testing.ipynb #6a9400e8
 @dataclass(frozen=True)
 class Entry:
     """One item of an example's list."""
@@ -170,9 +170,10 @@ class Example:
     against: str  # The system whose list is `before`
     before: tuple[Entry, ...]
     after: tuple[Entry, ...]
+    system: str | None = None  # The simple list that `after` is from; None for the chosen system
 
 
-def _example(scored: Scored, pipeline: Pipeline, against: str, request: Array) -> Example:
+def _example(scored: Scored, pipeline: Pipeline, against: str, request: Array, system: str | None) -> Example:
     fold = scored.last
     names = item_names(fold.asked)
     targets = fold.targets.histories(request).items
@@ -195,14 +196,17 @@ def _example(scored: Scored, pipeline: Pipeline, against: str, request: Array) -
         against=against,
         before=described(before, after),
         after=described(after, before, reasons["because"], reasons["reason"]),
+        system=system,
     )
 
 
-def examples(scored: Scored, pipeline_for: Callable[[str], Pipeline], against: str, seed: int) -> list[Example]:
+def examples(
+    scored: Scored, pipeline_for: Callable[[str], Pipeline], against: str, seed: int, system: str | None = None
+) -> list[Example]:
     """Three users' histories and targets, the list of the system `against`, and that of their situation's pipeline."""
     asked = scored.last.asked
     drawn = shuffled_users(scored.last.targets, seed)
     drawn = drawn[np.isin(drawn, scored.last.users) & (asked.activity[drawn] > 0)]
     one_for_each_user = drawn[~asked.user_ids[drawn].duplicated()]
     requests = one_for_each_user[:3, None]
-    return [_example(scored, pipeline_for(asked.situations(each)[0]), against, each) for each in requests]
+    return [_example(scored, pipeline_for(asked.situations(each)[0]), against, each, system) for each in requests]

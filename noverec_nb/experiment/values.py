@@ -58,7 +58,7 @@ def numbered(codes: Array) -> Array:
     """`codes` as numbers from 0 without gaps, in the same order."""
     return np.asarray(np.unique(codes, return_inverse=True)[1])
 
-# %% ../../nbs/12_experiment/02_values.ipynb #5e806acd
+# %% ../../nbs/12_experiment/02_values.ipynb #06162359
 def describe_requests(fold: Fold, users: Array) -> pd.DataFrame:
     """For these requests of a fold: the `user`, and the groups that results are broken down by."""
     return pd.DataFrame(
@@ -83,6 +83,12 @@ class Values:
         users = numbered(self.requests["user"].to_numpy())
         return {name: by_user(measured, users) for name, measured in self.systems.items()}
 
+    def list_spread(self, system: str, label: str) -> float:
+        """The standard deviation of a metric among users, if each had just one of their requests."""
+        values = np.asarray(self.systems[system][label])
+        moments = means(by_user({"mean": values, "square": values**2}, numbered(self.requests["user"].to_numpy())))
+        return float(np.sqrt(max(moments["square"] - moments["mean"] ** 2, 0)))
+
     def where(self, rows: Array) -> Self:
         """Some of the requests, without the metrics that have no value for each."""
         systems = {
@@ -95,6 +101,7 @@ class Values:
         self,
         column: str,  # "window", "situation" or "taste"
         against: Mapping[str, str],  # For each system to show, the one that its accuracy is compared with
+        more: Sequence[str] = (),  # Metrics whose difference gets an interval too, as `low:label` and `high:label`
     ) -> list[dict[str, object]]:
         """Rows with each system's means in each group, and its difference in the first metric."""
         rows: list[dict[str, object]] = []
@@ -103,10 +110,13 @@ class Values:
             values = part.by_user()
             sizes = {"users": part.requests["user"].nunique(), "requests": len(part.requests)}
             for system, reference in against.items():
-                accuracy = next(iter(values[system]))
-                change = difference(values[system][accuracy], values[reference][accuracy])
+                own = values[system]
+                first = next(iter(own))
+                change = difference(own[first], values[reference][first])
                 compared = {"reference": reference, "difference": change.mean, "low": change.low, "high": change.high}
-                rows.append(
-                    {"system": system, "by": column, "group": group, **sizes, **means(values[system]), **compared}
-                )
+                for label in [label for label in more if label != first]:
+                    _, compared[f"low:{label}"], compared[f"high:{label}"] = difference(
+                        own[label], values[reference][label]
+                    )
+                rows.append({"system": system, "by": column, "group": group, **sizes, **means(own), **compared})
         return rows

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .names import METRICS
 
-# %% ../../nbs/04_metrics/16_words.ipynb #c4de613c
+# %% ../../nbs/04_metrics/16_words.ipynb #f8230a6c
 class Words(NamedTuple):
     """A metric for a lay reader."""
 
@@ -19,17 +19,17 @@ class Words(NamedTuple):
 
 
 _EVERYDAY = {
-    "NDCG": Words("accuracy", "how near the top of a list the user's next choices are"),
-    "TailHits": Words("discoveries", "listed items outside the best-sellers that the user went on to choose"),
+    "NDCG": Words("accuracy", "how near the top of a list the user's choices are"),
+    "TailHits": Words("tail hits", "listed items that the user chose and that are no best-sellers"),
     "NoveltyPop": Words("novelty", "how little known the listed items are"),
     "ILD": Words("diversity", "how unlike each other the items of one list are"),
     "Coverage": Words("coverage", "the share of the catalogue that is in any list"),
     "Gini": Words("inequality", "how unevenly the places in the lists are shared among the items"),
     "NewToUser": Words("new items", "the share of a list that its user has not had before"),
     "MRR": Words("MRR", "one over the rank of the first listed item that the user chose, and 0 if there is none"),
-    "Precision": Words("precision", "the share of a list that the user went on to choose"),
-    "Recall": Words("recall", "the share of the user's next choices that are in the list"),
-    "HitRate": Words("hit rate", "the share of the lists that hold something that the user went on to choose"),
+    "Precision": Words("precision", "the share of a list that the user chose"),
+    "Recall": Words("recall", "the share of the user's choices that are in the list"),
+    "HitRate": Words("hit rate", "the share of the lists that hold something that the user chose"),
     "MAP": Words("MAP", "the precision down to each item that the user chose, averaged over those items"),
     "RepeatNDCG": Words("accuracy on repeats", "the accuracy on items that the user has had before"),
     "FirstNDCG": Words("accuracy on first times", "the accuracy on items that the user has not had before"),

@@ -12,38 +12,41 @@ from markupsafe import Markup
 from ..experiment.run import Run
 from .summary import advice
 
-# %% ../../nbs/16_present/05_answer.ipynb #92313453
+# %% ../../nbs/16_present/05_answer.ipynb #8937788c
 _HEADINGS = {
     "ship": "Ship it",
     "nothing safe": "Nothing is shown to be safe and better",
-    "simple list": "A simple list may be enough",
+    "simple list": "A simple list is enough",
     "loss grows": "The loss is growing",
 }
 
 _ANSWER = """<div class="noverec" data-outcome="{{ outcome }}"><style>
-.noverec { --tone: 0 158 115; line-height: 1.4; overflow-wrap: anywhere; max-width: 58rem; }
+.noverec { --tone: 0 158 115; line-height: 1.35; overflow-wrap: anywhere; max-width: 58rem; }
 .noverec[data-outcome="nothing safe"] { --tone: 110 110 110; }
 .noverec[data-outcome="simple list"] { --tone: 230 159 0; }
 .noverec[data-outcome="loss grows"] { --tone: 213 60 0; }
-.noverec p { margin: .6em 0; }
+.noverec p { margin: .45em 0; }
 .noverec .warning { border: 2px solid rgb(213 60 0); padding: .4em .8em; font-weight: 600; }
 .noverec .advice { background: rgb(var(--tone) / .13); border-left: 6px solid rgb(var(--tone)); padding: .6em .9em; }
 .noverec .advice b { display: block; font-size: .85em; letter-spacing: .04em; text-transform: uppercase; }
 .noverec .advice span { font-size: 1.2em; }
-.noverec .lines { display: grid; grid-template-columns: repeat(auto-fit, minmax(10em, 1fr)); gap: .5em; }
-.noverec .line { border: 1px solid rgb(128 128 128 / .4); border-radius: 4px; padding: .4em .6em; }
-.noverec .line b { font-size: 1.25em; } .noverec .line small { display: block; font-size: .8em; margin-top: .2em; }
+.noverec .kind { display: flex; margin: .35em 0; } .noverec .kind > b { flex: 0 0 8.6em; line-height: 1.25; }
+.noverec .lines { flex: 1; display: flex; flex-wrap: wrap; gap: .35em; } .noverec .line { flex: 1 9em; }
+.noverec .line { border: 1px solid rgb(128 128 128 / .4); border-radius: 4px; padding: .2em .5em .3em; }
+.noverec .line b { font-size: 1.15em; }
+.noverec .line small { display: block; font-size: .75em; line-height: 1.3; }
 .noverec .fact { padding-left: 8.6em; } .noverec .fact b { float: left; margin-left: -8.6em; }
 @media (max-width: 560px) {
   .noverec .advice span { font-size: 1.05em; } .noverec .fact { padding: 0; }
-  .noverec .fact b { float: none; margin: 0; }
+  .noverec .fact b { float: none; margin: 0; } .noverec .kind { display: block; }
 }
 </style>
 {% for warning in warnings %}<p class="warning">{{ warning }}</p>{% endfor %}
 <p class="advice"><b>{{ heading }}</b> <span>{{ sentence }}</span></p>
-<p>{{ against }}{{ ":" if lines else "." }}</p>
-{% if lines %}<div class="lines">{% for line in lines %}<div class="line">{{ line.name }} <b>{{ line.change }}</b>
-<small>{{ line.meaning }}</small><small>{{ line.values }}</small></div>{% endfor %}</div>{% endif %}
+<p>{{ against }}</p>
+{% for heading, own in lines.items() %}<div class="kind"><b>{{ heading }}:</b><div class="lines">
+{% for line in own %}<div class="line">{{ line.name }} <b>{{ line.change }}</b>
+<small>{{ line.meaning }}</small><small>{{ line.values }}</small></div>{% endfor %}</div></div>{% endfor %}
 {% for heading, text in facts.items() %}<p class="fact"><b>{{ heading }}:</b> {{ text }}</p>{% endfor %}
 </div>"""
 

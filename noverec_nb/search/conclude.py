@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['conclude']
 
-# %% ../../nbs/13_search/09_conclude.ipynb #fcd756a6
-from collections.abc import Mapping
+# %% ../../nbs/13_search/09_conclude.ipynb #a95fc1df
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.ids import TEXT
+from ..core.interfaces import average
 from ..core.messages import counted, note
 from ..core.requests import NO_HISTORY
 from ..data.folds import Protocol
@@ -23,17 +24,18 @@ from ..experiment.certificate import CERTIFIED, Certificate, Conditions, certify
 from ..experiment.plan import Plan, Roles
 from ..experiment.run import About, Run
 from ..experiment.statistics import Measurements, compare, means, with_jackknife
-from ..experiment.testing import Scored, examples
+from ..experiment.testing import Example, Scored, examples
 from ..metrics.names import REPEAT_METRICS
 from ..pipeline.components import Components
 from ..pipeline.correction import KNOBS
+from ..pipeline.pipeline import Pipeline
 from ..pipeline.sources import Unruled
 from ..rerank.rules import note_unmet
 from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #ecfe72e6
+# %% ../../nbs/13_search/09_conclude.ipynb #ab7aefb2
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -55,11 +57,15 @@ def _frontier(choices: Choices, certificate: Certificate, scored: Scored) -> pd.
     return table[columns].astype({"method": TEXT, "verdict": TEXT})
 
 
-def _groups(scored: Scored, roles: Roles) -> pd.DataFrame:
+def _groups(scored: Scored, roles: Roles, protect: Sequence[str]) -> pd.DataFrame:
     against = dict.fromkeys(roles.everyone, roles.baseline) | {roles.chosen: roles.reference}
-    rows = [*scored.values.by_group("window", against), *scored.values.by_group("situation", against)]
-    rows += [] if scored.strangers is None else scored.strangers.by_group("situation", against)
-    return pd.DataFrame([*rows, *scored.values.by_group("taste", against)])
+    parts = [
+        (scored.values, "window"),
+        (scored.values, "situation"),
+        (scored.strangers, "situation"),
+        (scored.values, "taste"),
+    ]
+    return pd.DataFrame([row for values, by in parts if values for row in values.by_group(by, against, protect)])
 
 
 def _comparisons(by_user: Mapping[str, Measurements], roles: Roles, certificate: Certificate) -> pd.DataFrame:
@@ -105,13 +111,24 @@ def _renamed(scored: Scored, names: Mapping[str, str], plan: Plan) -> Scored:
     return replace(scored, lists=lists, values=replace(scored.values, systems=systems), strangers=strangers)
 
 
+def _examples(scored: Scored, choices: Choices, certificate: Certificate, accuracy: str, seed: int) -> list[Example]:
+    """A few lists of each system that a run can advise in place of the reference."""
+    roles = choices.roles
+    reference = choices.systems[roles.reference]
+
+    def rung_in(situation: str) -> Pipeline:
+        return replace(reference, knobs=choices.rungs[certificate.rung_for(situation)])
+
+    rival = roles.rival({name: average(each[accuracy]) for name, each in scored.values.by_user().items()})
+    simple = examples(scored, lambda _: choices.systems[rival], roles.reference, seed, rival) if rival else []
+    return [*examples(scored, rung_in, roles.reference, seed), *simple]
+
+
 def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
     lists = scored.lists[chosen]
     asked = scored.last.asked
     # Another model's candidates have no fallback list.
     note_gaps(asked.activity[lists.users] + (scored.last.candidates is not None), lists.lengths, k)
-    if (rules := scored.components.item_rules) is not None:
-        note_unmet(rules.unmet(lists, k))
     if scored.strangers is not None:
         strangers = counted(len(scored.strangers.requests), "test request")
         note(f"{strangers} without a history got the trending list from every system, and are reported apart.")
@@ -162,7 +179,7 @@ def _about(design: Design, scored: Scored) -> About:
         unknown_share=replay.unknown_share(WINDOWS["test"], targets=True) if replay else np.nan,
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #455ca0bc
+# %% ../../nbs/13_search/09_conclude.ipynb #55cf9ed1
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
@@ -185,7 +202,12 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
     names = {name: name for name in choices.systems}
     scored = _renamed(everything, names | {roles.reference: rung_name(0), roles.chosen: CERTIFIED}, plan)
     _note_gaps(scored, roles.chosen, plan.options.k)
+    rules = scored.components.item_rules
+    unmet = {name: rules.unmet(lists, plan.options.k) for name, lists in scored.lists.items()} if rules else {}
+    if unmet:
+        note_unmet(unmet[roles.chosen])
     by_user = scored.values.by_user()
+    accuracy = plan.metrics[0].label
     comparisons = _comparisons(by_user, roles, certificate)
     heldout = {"validation": choices.heldout, "test": targets_table(scored.last, scored.lists[roles.chosen].users)}
     options, unnamed_metrics = plan.in_words()
@@ -209,19 +231,16 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         heldout=_stacked(heldout, "split"),
         trials=choices.trials,
         frontier=_frontier(choices, certificate, everything),
-        groups=_groups(scored, roles),
+        groups=_groups(scored, roles, certificate.protect),
         about=_about(design, scored),
         pool=choices.pool,
         rules_cost=_rules_cost(everything, plan) if "unruled" in beside else None,
         verdicts=comparisons.dropna(subset="verdict")[["system", "reference", "verdict", "users_needed"]],
-        spread={name: pd.Series(each[plan.metrics[0].label]).std() for name, each in by_user.items()},
+        spread={name: pd.Series(each[accuracy]).std() for name, each in by_user.items()},
+        list_spread={name: scored.values.list_spread(name, accuracy) for name in by_user},
+        unmet=unmet,
         better={metric.label: metric.better for metric in plan.metrics},
         unnamed_metrics=unnamed_metrics,
-        examples=examples(
-            scored,
-            lambda situation: replace(reference, knobs=choices.rungs[certificate.rung_for(situation)]),
-            roles.reference,
-            options.seed,
-        ),
+        examples=_examples(scored, choices, certificate, accuracy, options.seed),
         versions={name: version(name) for name in ["noverec_nb", "numpy", "scipy", "pandas", "numba", "scikit-learn"]},
     )

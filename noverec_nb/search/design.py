@@ -22,7 +22,7 @@ from ..data.values import parse_time
 from ..experiment.options import Options
 from .checks import set_aside
 
-# %% ../../nbs/13_search/02_design.ipynb #b65e6548
+# %% ../../nbs/13_search/02_design.ipynb #a3743be8
 ENOUGH_USERS = 20
 KNOWN_OVERNIGHT = 2 / 3
 DEFAULT_SHARE = 0.1
@@ -37,7 +37,7 @@ class Design:
     protocol: Protocol
     warnings: tuple[str, ...] = ()  # What a reader must hear before any figure
     set_aside: Mapping[str, float] | None = None  # By cause, the share of the test's rows that are no targets
-    refresh_reason: str = ""  # Why a replay has its `refresh`, if the options left that open
+    refresh_reason: str = ""  # Why the log has this `refresh`, or no replay, if the options left that open
 
 
 def _fills(replay: Replay, enough: int) -> bool:
@@ -110,12 +110,14 @@ def make_design(data: Dataset, options: Options) -> Design:
     ties = (options.ties or ("file" if options.preset else "hash")) if kind == "last" else "hash"
     data = data.ordered(options.seed, ties)
     prepared = data.with_space()  # For the folds alone: the result's data is saved, and should stay small.
+    reason = ""
     if kind in (None, "replay"):
         if found := _replay(prepared, options):
             replay, reason = found
             return Design(data, "replay", replay, tuple(warnings), set_aside(data, replay.starts[2]), reason)
         kind = "random"
         held = DEFAULT_SHARE
+        reason = "the log has too few distinct times or returning users" if timed else "the log has no times"
     if data.meaning.repeats and kind != "time":
         remedy = "Use a log with times, and `split` replay or time"
         raise InputError(
@@ -129,7 +131,7 @@ def make_design(data: Dataset, options: Options) -> Design:
     split = _split(prepared, kind, held, options, ties)
     protocol = FromSplit(split, options.seed, refit=options.preset != "paper")
     since = np.asarray(split.test.timestamps).min() if kind == "time" else None
-    return Design(data, kind, protocol, tuple(warnings), set_aside(data, since))
+    return Design(data, kind, protocol, tuple(warnings), set_aside(data, since), reason)
 
 # %% ../../nbs/13_search/02_design.ipynb #bb1c0a6f
 LOOKS_AHEAD = {
