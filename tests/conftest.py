@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import settings
-from outcomes import RUNS
+from outcomes import run_of
 
 import noverec_nb as nr
 from noverec_nb.data.splits import split_last
@@ -58,7 +58,7 @@ def shop_run(shop):
 @pytest.fixture(scope="session")
 def blend_run():
     """A run whose reference weighs many signals. That of `shop_run` needs only one."""
-    return RUNS["ship"]()
+    return run_of("ship")
 
 
 @pytest.fixture(scope="session")

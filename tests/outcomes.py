@@ -1,5 +1,7 @@
 """Made-up logs, and the options with which each gives one outcome of a run."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 
@@ -53,9 +55,25 @@ def news_log(days=120, users=400, per_day=12, seed=0):
     return pd.DataFrame(rows, columns=["user_id", "item_id", "timestamp"]).sort_values("timestamp", ignore_index=True)
 
 
-RUNS = {
-    "ship": lambda: nr.run(*made_log(400, by_taste=0.6, fashions=4)),
-    "nothing safe": lambda: nr.run(*made_log(25, by_taste=0.6, fashions=4)),
-    "simple list": lambda: nr.run(*made_log(400, by_taste=0.0, fashions=1)),
-    "loss grows": lambda: nr.run(*made_log(400, by_taste=0.85, fashions=1, late_rush=0.55), budget=0.15),
+def sittings_log():
+    """As `made_log`, but each user's choices come in fours, a minute apart. Few items are on offer."""
+    log, items = made_log(400, by_taste=0.7, fashions=4)
+    log["timestamp"] = log["timestamp"].to_numpy()[log.index // 4 * 4] + 60 * (log.index % 4)
+    return log, items.assign(offer=items["item_id"] % 200 == 0)
+
+
+CASES = {  # Each has its outcome, the log with its items, and the options.
+    "ship": ("ship", lambda: made_log(400, by_taste=0.6, fashions=4), {}),
+    "nothing safe": ("nothing safe", lambda: made_log(25, by_taste=0.6, fashions=4), {}),
+    "simple list": ("simple list", lambda: made_log(400, by_taste=0.85, fashions=1, late_rush=0.55), {"budget": 0.15}),
+    "loss grows": ("loss grows", lambda: made_log(600, by_taste=0.85, fashions=1, late_rush=0.25), {"budget": 0.15}),
+    "nothing over": ("simple list", lambda: made_log(400, by_taste=0.0, fashions=1), {"goals": "MRR"}),
+    "weak spot": ("ship", lambda: made_log(800, by_taste=0.6, fashions=4), {"budget": 0.15, "goals": "NoveltyPop"}),
+    "live": ("ship", sittings_log, {"refresh": "live", "rules": {"at_least": {"offer": 2}}}),
 }
+
+
+@cache
+def run_of(case):
+    _, tables, options = CASES[case]
+    return nr.run(*tables(), **options)

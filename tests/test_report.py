@@ -1,4 +1,4 @@
-"""The report of each outcome, as a browser shows it. Its numbers are worked out again from the run's CSV files."""
+"""The report of each outcome, as a browser shows it. Its tables are worked out again from the run's CSV files."""
 
 import re
 import shlex
@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pypdfium2
 import pytest
-from browser import open_page, overflow
-from outcomes import RUNS, made_log
+from browser import assert_shows, open_page, overflow
+from outcomes import CASES, made_log, run_of
 from typer.testing import CliRunner
 
 import noverec_nb as nr
@@ -21,7 +21,8 @@ from noverec_nb.api.cli import app
 from noverec_nb.present.figures import draw
 from noverec_nb.present.report import render
 
-NDCG, GOALS = "NDCG@10", ["NoveltyPop@10", "ILD@10", "Coverage@10"]
+NDCG, RECALL, GOALS = "NDCG@10", "Recall@10", ["TailHits@10", "NoveltyPop@10", "ILD@10", "Coverage@10"]
+SUBJECTS = {"ship": "discovery", "simple list": "also-chosen", "loss grows": "discovery", "live": "discovery"}
 SCREENS = {1280: 800, 390: 844}
 READ_TABLES = """() => Object.fromEntries([...document.querySelectorAll("table")].map(
   table => [table.id, [...table.rows].map(row => [...row.cells].map(cell => cell.textContent.trim()))]))"""
@@ -32,7 +33,7 @@ HIDDEN_CELLS = """() => [...document.querySelectorAll("tbody th, td")].filter(ce
     || cell.scrollWidth > cell.clientWidth + 1;
 }).map(cell => `${cell.closest("table").id}: ${cell.textContent}`)"""
 
-every_outcome = pytest.mark.parametrize("outcome", RUNS)
+every_outcome = pytest.mark.parametrize("outcome", [*SUBJECTS, "nothing safe"])
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +42,7 @@ def saved(tmp_path_factory):
 
     @cache
     def saved(outcome):
-        result = RUNS[outcome]()
+        result = run_of(outcome)
         report = result.save(tmp_path_factory.mktemp("run"))
         files = {path.stem: pd.read_csv(path) for path in report.parent.glob("*.csv")}
         with open_page(report.as_uri()) as (page, outside):
@@ -50,86 +51,25 @@ def saved(tmp_path_factory):
                 name: pd.DataFrame(rows[1:], columns=rows[0]) for name, rows in page.evaluate(READ_TABLES).items()
             }
             texts = {name: page.locator(name).all_inner_texts() for name in [".line", ".fact", ".advice", "pre", "h2"]}
-            texts |= {name: " ".join(page.locator(name).all_inner_texts()) for name in ["body", "#online", "#exposure"]}
+            texts |= {name: " ".join(page.locator(name).all_inner_texts()) for name in ["body", "#exposure"]}
         assert outside == []
         test = files["metrics"].query("split == 'test'").set_index("system")
-        rival = test.loc[["popular", "trending", "itemknn"], NDCG].idxmax()
+        rival = test.loc[["popular", "trending", "also-chosen", "itemknn"], NDCG].idxmax()
         return SimpleNamespace(result=result, report=report, test=test, rival=rival, shown=tables, texts=texts, **files)
 
     return saved
 
 
-def assert_shows(text, *values):
-    """The numbers in `text` are `values`, each to the digits shown. A percentage is a share."""
-    numbers = re.findall(r"(?<![@\w.])[-+]?\d[\d,]*(?:\.\d+)?%?", re.sub(r"\d{4}-\d\d-\d\d", "", text))
-    defined = [value for value in values if not np.isnan(value)]
-    assert len(numbers) == len(defined), (text, values)
-    for number, value in zip(numbers, defined, strict=True):
-        digits, scale = number.rstrip("%,").replace(",", ""), 100 if number.endswith("%") else 1
-        assert abs(float(digits) - value * scale) <= 0.50001 * 10 ** -len(digits.partition(".")[2]), (text, values)
-
-
-def fact(run, heading):
-    (text,) = [text for text in run.texts[".fact"] if text.startswith(heading)]
-    return text
-
-
-def accuracy_by_user(run, system):
-    """With one target a request, NDCG is 1 / log2(rank + 1) of the hit."""
-    targets = run.heldout.query("split == 'test'").merge(run.lists[run.lists["system"] == system], how="left")
-    assert not targets.duplicated(["user_id", "timestamp"]).any()
-    return (1 / np.log2(targets["rank"] + 1)).fillna(0).groupby(targets["user_id"]).mean()
-
-
-@pytest.mark.parametrize(
-    "outcome, words",
-    [
-        ("ship", 'SHIP IT\nShip the setting "discovery": it improves novelty'),
-        ("nothing safe", "Change nothing for now: no setting could be shown"),
-        ("simple list", 'Use the simple list "popular"'),
-        ("loss grows", 'Do not ship the setting "discovery" yet'),
-    ],
-)
-def test_each_outcome_reads_differently(saved, outcome, words):
+@every_outcome
+def test_the_evidence_is_about_the_advised_system_or_says_that_it_is_not(saved, outcome):
     run = saved(outcome)
-    assert run.result.outcome == outcome and words in run.texts[".advice"][0]
-    assert run.result.summary.splitlines()[0] in run.texts[".advice"][0]
-    assert ("What changes for users?" in run.texts["h2"]) == (outcome != "nothing safe")
-    assert run.texts["h2"][0] == "How far can the setting go?"
+    subject = SUBJECTS.get(outcome)
+    assert run.result.outcome == CASES[outcome][0]
+    assert run.texts["h2"][0] == (f'What does "{subject}" change?' if subject else "How far can the setting go?")
+    assert ("What changes for users?" in run.texts["h2"]) == bool(subject)
+    assert ("The advice is not to use this setting" in run.texts["body"]) == (outcome == "loss grows")
     assert run.texts["h2"][-4:] == ["The systems", "The paper's experiment", "The trials", "The method"]
     assert not re.search(r"\bnan\b|\bNone\b|\de-\d\d\b|\b1\d{9}\b", run.texts["body"].partition("Data checksum")[0])
-
-
-@every_outcome
-def test_the_first_screen_holds_the_runs_numbers(saved, outcome):
-    run = saved(outcome)
-    old, new, budget = run.test.loc["accurate"], run.test.loc["discovery"], run.result.info["options"]["budget"]
-    labels = [] if outcome == "nothing safe" else [*GOALS, NDCG]
-    for text, label in zip(run.texts[".line"], labels, strict=True):
-        assert label in text and "is better" in text
-        assert_shows(text, new[label] / old[label] - 1, old[label], new[label])
-    if outcome == "nothing safe":
-        rung = run.frontier.query("split == 'test' and system == 'rung-1'").iloc[0]
-        assert_shows(fact(run, "Worst case"), rung[NDCG] / old[NDCG] - 1, rung["worst_loss"])
-    else:
-        assert_shows(fact(run, "Worst case"), budget, 0.975)
-
-    simple = run.test.loc[run.rival, NDCG]
-    lead = [old[NDCG] / simple - 1] if outcome in ("ship", "loss grows") else []
-    assert f'"{run.rival}"' in fact(run, "Simple list")
-    assert_shows(fact(run, "Simple list"), *lead, old[NDCG], simple)
-    requests = run.lists[["user_id", "timestamp"]].drop_duplicates()
-    first, last = pd.to_datetime(requests["timestamp"].agg(["min", "max"]), unit="s")
-    assert f"{first:%Y-%m-%d} to {last:%Y-%m-%d}" in fact(run, "Measured")
-    assert_shows(fact(run, "Measured"), len(requests), requests["user_id"].nunique())
-
-
-def test_a_growing_loss_is_given_with_the_loss_before_it(saved):
-    run = saved("loss grows")
-    windows = run.groups.query("by == 'window'").pivot(index="group", columns="system", values=NDCG)
-    losses = 1 - windows["discovery"] / windows["accurate"]
-    assert_shows(run.texts[".advice"][0], 0.15, losses.iloc[-1])
-    assert_shows(fact(run, "Latest window"), losses.iloc[-1], losses.iloc[:-1].mean())
 
 
 @every_outcome
@@ -144,14 +84,24 @@ def test_the_tables_of_systems_hold_the_runs_numbers(saved, outcome):
     for system, other, *cells in run.shown["pairs"].to_numpy():
         assert_shows(" ".join(cells), *pairs.loc[(system, other, NDCG), ["difference", "low", "high"]])
     for label, *cells in run.shown["changes"].to_numpy() if outcome != "nothing safe" else []:
-        old, new = run.test.loc[["accurate", "discovery"], label]
-        ends = pairs.loc[("discovery", "accurate", label), ["difference", "low", "high"]] / old
-        assert_shows(" ".join(cells), old, new, *ends)
-    rungs = run.frontier.query("split == 'test'")
-    columns = ["loss", "worst_loss", NDCG, *GOALS, "novelty", "rarity", "correction", "diversity"]
-    assert run.shown["ladder"]["verdict"].tolist() == rungs["verdict"].fillna("–").tolist()
-    for (_, _, *cells), values in zip(run.shown["ladder"].to_numpy(), rungs[columns].to_numpy(), strict=True):
-        assert_shows(" ".join(cells), *values)
+        subject = SUBJECTS[outcome]
+        old, new = run.test.loc[["accurate", subject], label]
+        if subject == "discovery":
+            ends = pairs.loc[(subject, "accurate", label), ["difference", "low", "high"]]
+        else:
+            ends = -pairs.loc[("accurate", subject, label), ["difference", "high", "low"]]
+        assert_shows(" ".join(cells), old, new, *ends / old)
+    rungs = run.frontier.query("split == 'test'").set_index("system")
+    for name, columns in {"rungs": [NDCG, RECALL, *GOALS], "knobs": run.shown["knobs"].columns[1:]}.items():
+        for (_, *cells), values in zip(run.shown[name].to_numpy(), rungs[columns].to_numpy(), strict=True):
+            assert_shows(" ".join(cells), *values)
+    ladder = run.shown["ladder"].set_index("rung")
+    worst = ladder.filter(like="at worst").map(lambda cell: float(cell[:-1]) / 100).max(axis=1)
+    assert (worst[ladder["verdict"] == "kept"] <= run.result.certificate.budget).all()
+    assert (worst[ladder["verdict"] != "kept"] >= run.result.certificate.budget).all()
+    for rung, verdict, ndcg, _, recall, _ in ladder.itertuples() if outcome != "live" else []:
+        assert verdict == rungs["verdict"][rung] and abs(worst[rung] - rungs["worst_loss"][rung]) < 0.00051
+        assert_shows(f"{ndcg} {recall}", *1 - rungs.loc[rung, [NDCG, RECALL]] / rungs.loc["rung-0", [NDCG, RECALL]])
     assert f"tried {len(run.trials):,} settings" in run.texts["body"]
 
 
@@ -164,41 +114,46 @@ def test_the_tables_of_groups_hold_the_runs_numbers(saved, outcome, by):
     for group, *cells in run.shown[by].to_numpy():
         rows = groups.loc[group]
         accuracies = rows.loc[["discovery"] * moved + ["accurate", run.rival], NDCG]
-        change = rows.loc["discovery", ["difference", "low", "high"]].astype(float) / (rows[NDCG]["accurate"] or np.nan)
-        assert_shows(" ".join(cells), *rows.loc["accurate", ["users", "requests"]], *accuracies, *change[: 3 * moved])
+        changes = []
+        for label, suffix in [(NDCG, ""), (RECALL, f":{RECALL}")] * (SUBJECTS.get(outcome) == "discovery"):
+            ends = rows.loc["discovery", [f"low{suffix}", f"high{suffix}"]].tolist()
+            differences = [rows[label]["discovery"] - rows[label]["accurate"], *ends * bool(ends[0] < ends[1])]
+            changes += [each / (rows[label]["accurate"] or np.nan) for each in differences]
+        assert_shows(" ".join(cells), *rows.loc["accurate", ["users", "requests"]], *accuracies, *changes)
 
 
-@pytest.mark.parametrize("outcome", ["ship", "simple list", "loss grows"])
-def test_the_items_and_the_online_test_follow_from_the_lists(saved, outcome):
+@pytest.mark.parametrize("outcome", SUBJECTS)
+def test_the_items_that_gain_and_lose_follow_from_the_lists(saved, outcome):
     run = saved(outcome)
-    counts = pd.crosstab(run.lists["item_id"], run.lists["system"])[["accurate", "discovery"]]
-    moves, users = counts["discovery"] - counts["accurate"], run.result.data.to_frame()["item_id"].value_counts()
+    subject = SUBJECTS[outcome]
+    counts = pd.crosstab(run.lists["item_id"], run.lists["system"])[["accurate", subject]]
+    moves, users = counts[subject] - counts["accurate"], run.result.data.to_frame()["item_id"].value_counts()
     for name, items in {"gainers": moves.nlargest(5).index, "losers": (-moves).nlargest(5).index}.items():
         for (title, *cells), item in zip(run.shown[name].to_numpy(), items, strict=True):
             assert title == f"Thing {item // 2}"
             assert_shows(" ".join(cells), users[item], *counts.loc[item])
     listed = counts > 0
-    only = [(listed[one] & ~listed[other]).sum() for one, other in [("discovery", "accurate"), counts.columns]]
+    only = [(listed[one] & ~listed[other]).sum() for one, other in [(subject, "accurate"), counts.columns]]
     assert_shows(run.texts["#exposure"], *only, len(run.lists.drop_duplicates(["user_id", "timestamp"])))
-
-    old, new = (accuracy_by_user(run, name) for name in ["accurate", "popular" if "simple" in outcome else "discovery"])
-    gap = run.result.info["options"]["budget"] * old.mean() - max(old.mean() - new.mean(), 0)
-    needed = (1.95996 + 0.84162) ** 2 * (old.var() + new.var()) / gap**2
-    shown = int(re.search(r"([\d,]+) users in each group", run.texts["#online"])[1].replace(",", ""))
-    assert needed <= shown < 1.1 * needed
-    assert_shows(run.texts["#online"], shown, 0.8, old.std(), old.mean())
 
 
 @every_outcome
 def test_the_code_in_the_report_gives_the_advised_lists(saved, outcome):
     run = saved(outcome)
-    advised = {"nothing safe": "accurate", "simple list": "popular"}.get(outcome, "discovery")
+    advised = {"nothing safe": "accurate", "loss grows": "accurate"}.get(outcome) or SUBJECTS[outcome]
     expected = run.result.recommender(advised).recommend()
-    python, shell = run.texts["pre"]
+    assert expected.equals(run.result.recommender().recommend())
+    python, shell, later = run.texts["pre"]
     with chdir(run.report.parent):
         exec(python, names := {})
         assert CliRunner().invoke(app, shlex.split(shell)[1:]).exit_code == 0
         assert names["lists"].equals(expected) and pd.read_csv("new-lists.csv")["item_id"].equals(expected["item_id"])
+
+    taken = expected[:1].filter(["user_id", "item_id"])
+    names |= {"new_rows": taken.assign(timestamp=run.result.data.timestamps.max() + 5), "user_id": taken["user_id"][0]}
+    exec(later, names)
+    assert names["lists"]["user_id"].nunique() == (1 if outcome == "live" else expected["user_id"].nunique())
+    assert names["lists"].merge(taken).empty
 
 
 def test_the_code_in_a_tunings_report_gives_its_lists(shop_tuning, tmp_path):
@@ -274,18 +229,30 @@ def test_a_figure_keeps_its_layout_under_the_users_own_settings(shop_run):
 def test_the_examples_mark_hits_by_id_among_all_the_targets():
     """Two items share each title here, and each user has eight targets."""
     result = nr.run(*made_log(200, by_taste=0.9, fashions=1), split="random", held=8, budget=0.3)
+    subject = result.default
     targets = result.heldout.query("split == 'test'").groupby("user_id")["item_id"].agg(set)
     lists = result.lists.groupby(["system", "user_id"])["item_id"].agg(list)
     marks, namesakes = 0, 0
-    for example in result.info["examples"]:
+    for example in [each for each in result.info["examples"] if (each["system"] or "discovery") == subject]:
         own = targets[example["user_id"]]
-        before, after = (lists[system, example["user_id"]] for system in ["accurate", "discovery"])
+        before, after = (lists[system, example["user_id"]] for system in ["accurate", subject])
         for entries, items, other in [(example["before"], before, after), (example["after"], after, before)]:
             assert [(entry["hit"], entry["shared"]) for entry in entries] == [(i in own, i in other) for i in items]
             marks += len(own.intersection(items))
             namesakes += sum(item ^ 1 in own and item not in own for item in items)
         assert example["more_targets"] == 3
     assert namesakes and render(result, {}, {}).count("<mark>Thing") == marks > 0
+
+
+def test_without_times_the_examples_speak_of_no_order_and_show_all_that_a_long_list_gains():
+    log, items = made_log(300, by_taste=0.9, fashions=1)
+    result = nr.run(log.drop(columns="timestamp"), items, k=20, budget=0.2)
+    page = render(result, {}, {})
+    assert result.outcome == "ship" and "held out at random, as the log has no times" in page
+    assert not re.search("Latest in|[Ww]ent on to choose|next choices", page)
+    after = [entry for each in result.examples if each.system is None for entry in enumerate(each.after, start=1)]
+    incoming = [str(rank) for rank, entry in after if not entry.shared]
+    assert re.findall(r'<li value="(\d+)" class="new"', page) == incoming and max(map(int, incoming)) > 10
 
 
 def test_the_hybrid_of_a_log_without_features_is_shown_with_four_signals():

@@ -190,10 +190,10 @@ standard deviation of {{ spread[roles.reference] | cell }} around a mean of
 {{ found.test[found.accuracy][roles.reference] | cell }}.</p>{% endif %}
 """
 
-# %% ../../nbs/16_present/09_report.ipynb #176470b7
+# %% ../../nbs/16_present/09_report.ipynb #e3c58295
 _DETAILS = """
 <h2>The systems</h2>
-<p>A <i>signal</i> is one source of scores, such as the trend or likeness to the user's history. Five <i>knobs</i> then
+<p>A <i>signal</i> is one source of scores, such as the trend or likeness to the user's history. The <i>knobs</i> then
 trade accuracy for discovery, and 0 is off: <i>tail</i> multiplies the chance of an item that is no best-seller,
 <i>novelty</i> and <i>rarity</i> add a bonus for little known items, <i>correction</i> holds back what the model shows
 to everyone, and <i>diversity</i> is the strength of the re-ranker.
@@ -212,7 +212,7 @@ those it has already listed, follow Rizal et al.{% endif %}</p>{{ table("systems
 <p>Validation tried {{ n_trials | cell }} settings, which are in <i>trials.csv</i>. These went on to the test.
 {% if ladder.rungs %}All have the signals and weights of "{{ roles.reference }}"
 {%- if ladder.rungs[-1].method %}, and the re-ranker <i>{{ ladder.rungs[-1].method }}</i>{% endif %}.{% endif %}</p>
-{{ table("rungs") }}{{ figure("frontier") }}
+{{ table("knobs") }}<p class="lead">On test they give:</p>{{ table("rungs") }}{{ figure("frontier") }}
 {% if tables.ladder | length %}<p>A rung's verdict is <i>kept</i> if each loss is shown to be within the budget,
 <i>lost</i> if one is shown to be over it, and otherwise <i>undecided</i>.</p>{{ table("ladder") }}{% endif %}
 

@@ -20,7 +20,7 @@ from .findings import Findings, groups_by
 from .phrases import SIMPLE_LISTS, percent, period_of, reference_in_words
 from ..rerank.shared import item_names
 
-# %% ../../nbs/16_present/08_tables.ipynb #67194a41
+# %% ../../nbs/16_present/08_tables.ipynb #da8f3525
 def _key_labels(run: Run) -> list[str]:
     """Accuracy, and the goals."""
     return list(dict.fromkeys([*run.certificate.protect, *run.goals]))
@@ -44,6 +44,7 @@ def _changes(found: Findings) -> pd.DataFrame:
     rows = [
         {
             "metric": change.label,
+            "better": "higher" if change.better > 0 else "lower",
             found.run.roles.reference: change.before,
             found.subject: change.after,
             "change": percent(change.share),
@@ -96,7 +97,7 @@ def _movers(found: Findings, exposure: pd.DataFrame, direction: int) -> pd.DataF
     names = {"users": "users in the log", "before": found.run.roles.reference, "after": found.subject or "after"}
     return exposure.loc[moves[moves > 0].nlargest(5).index].rename(columns=names)
 
-# %% ../../nbs/16_present/08_tables.ipynb #8d51aee9
+# %% ../../nbs/16_present/08_tables.ipynb #73ec8d14
 _KNOBS = ["tail", "novelty", "rarity", "correction", "diversity"]
 _HYBRIDS = ["with equal weights", "with the most accurate weights", "fine-tuned for novelty and coverage"]
 _MMRS = ["at its most accurate", "at its best balance"]
@@ -128,9 +129,10 @@ def _systems(run: Run) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def _rungs(run: Run) -> pd.DataFrame:
+def _rungs(run: Run) -> dict[str, pd.DataFrame]:
     test = run.table("frontier").query("split == 'test'")
-    return test[["system", *_key_labels(run)]].join(test[_KNOBS].map("{:g}".format, na_action="ignore"))
+    knobs = test[["system"]].join(test[_KNOBS].map("{:g}".format, na_action="ignore"))
+    return {"knobs": knobs, "rungs": test[["system", *_key_labels(run)]]}
 
 
 def _ladder(run: Run) -> pd.DataFrame:
@@ -182,6 +184,6 @@ def report_tables(run: Run) -> dict[str, pd.DataFrame]:
         "test": _all_metrics(run, "test"),
         "validation": _all_metrics(run, "validation"),
         "pairs": _other_pairs(found),
-        "rungs": _rungs(run),
+        **_rungs(run),
         "ladder": _ladder(run),
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STRENGTHS', 'gains', 'balance', 'best_balance', 'losses', 'costs', 'Direction', 'search_discovery']
 
-# %% ../../nbs/13_search/05_discovery.ipynb #51b87d8b
+# %% ../../nbs/13_search/05_discovery.ipynb #cfaf12d0
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -17,17 +17,19 @@ from ..core.interfaces import Metric, average
 from ..core.kernels import Array
 from ..experiment.statistics import means
 from ..experiment.values import measure_fold
+from ..metrics.catalogue import Coverage
 from ..metrics.taken import TailHits
 from ..pipeline.pipeline import Pipeline
 from .validation import Trials, Validation
 
-# %% ../../nbs/13_search/05_discovery.ipynb #931dfe05
+# %% ../../nbs/13_search/05_discovery.ipynb #e4004b43
 def gains(table: pd.DataFrame, goals: Sequence[Metric]) -> pd.DataFrame:
     """Each trial's gain in each goal over the first trial, as a share of the goal's range."""
     values = pd.DataFrame(
         {goal.label: table.get(f"expected:{goal.label}", table[goal.label]) * goal.better for goal in goals}
     )
-    raised = values.max() - values.iloc[0] > np.maximum(values.iloc[0].abs() / 500, 1e-12)
+    least = [1 / 50 if isinstance(goal, Coverage) else 1 / 500 for goal in goals]
+    raised = values.max() - values.iloc[0] > np.maximum(values.iloc[0].abs() * least, 1e-12)
     return ((values - values.iloc[0]) / (values.max() - values.min())).loc[:, raised]
 
 
