@@ -58,7 +58,7 @@ class Roles:
         pairs += [(self.hybrids[2], self.hybrids[1])] if self.hybrids else []
         return [(system, reference) for system, reference in dict.fromkeys(pairs) if system != reference]
 
-# %% ../../nbs/12_experiment/09_plan.ipynb #3e016903
+# %% ../../nbs/12_experiment/09_plan.ipynb #b32943e3
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
     "Miscalibration": "calibrated",
@@ -150,6 +150,7 @@ def make_plan(
     hits = [f"Precision@{goal.k}" for goal in goals if isinstance(goal, TailHits)]  # The base of a gain in that goal
     metrics = get_metrics([*usual, *goals, *protect, *hits, *names_of(options.metrics)], options.k)
     suited = [METHOD, *(METHOD_FOR_GOAL[goal.name] for goal in goals if goal.name in METHOD_FOR_GOAL)]
+    suited *= not all(isinstance(goal, TailHits) for goal in goals)
     given = suited if options.methods is None else names_of(options.methods)
     # A list must not depend on who else is served, so `bayes` acts through its fitted form, the correction.
     methods = {each if isinstance(each, str) else repr(each): each for each in given}

@@ -61,7 +61,7 @@ def costs(trials: Trials, reference: Trials, label: str, doubt: float) -> Array:
     error = np.maximum(error, 1 / (np.count_nonzero(reference.values(label)[0] > 0) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
-# %% ../../nbs/13_search/05_discovery.ipynb #68af5558
+# %% ../../nbs/13_search/05_discovery.ipynb #b441e0f7
 STRENGTHS = np.concatenate([np.arange(1, 16) / 10, [1.7, 1.9, 2.2, 2.5, 3]])
 _TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
 _LARGEST = np.array([100.0, 100.0, 1.0, 6.0, 1000.0])
@@ -155,6 +155,8 @@ def _mixes_of(alone: Sequence[Direction]) -> list[Direction]:
     mixes = []
     for shares in _TAIL_MIXES if with_tail else _POPULARITY_MIXES:
         popularity = np.pad(shares, (0, 5 - len(shares))) * strengths
+        if np.count_nonzero(popularity) < np.count_nonzero(shares):  # It needs a knob that was not tried.
+            continue
         if max(shares) < 1:
             mixes.append(Direction(None, popularity))
         for reranker in rerankers:
@@ -183,9 +185,10 @@ def _ignore_order(goals: Sequence[Metric], validation: Validation, reference: Pi
 
 
 def _single_knobs(methods: Sequence[str], goals: Sequence[Metric]) -> list[Direction]:
-    """A first try for each knob of the correction, and for each re-ranker. `tail` is tried if it is for a goal."""
+    """A first try for each knob of the correction that the goals have a use for, and for each re-ranker."""
     *of_correction, of_reranker = np.diag([1, 0.2, 0.2, 0.7, 1.0])
-    of_correction = of_correction[: 3 + any(isinstance(goal, TailHits) for goal in goals)]
+    for_tail = [isinstance(goal, TailHits) for goal in goals]
+    of_correction = of_correction[3 * all(for_tail) : 3 + any(for_tail)]
     return [*(Direction(None, knobs) for knobs in of_correction), *(Direction(name, of_reranker) for name in methods)]
 
 
@@ -205,7 +208,7 @@ def search_discovery(
 
     # Steps 1 and 2: each knob alone, and then mixes of them.
     alone = search.turn(_single_knobs(methods, goals), tries=4)
-    mixed = search.turn(_mixes_of(alone.mixes), tries=2)
+    mixed = search.turn(_mixes_of(alone.mixes) or alone.mixes, tries=2)
     compared = pd.concat([start.table, alone.table, mixed.table], ignore_index=True)
     mixes = alone.mixes + mixed.mixes
     bold = search.best(mixes, np.concatenate([alone.costs, mixed.costs]), compared)
