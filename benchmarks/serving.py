@@ -24,7 +24,8 @@ def _saved_run(given: Arrays) -> Path:
     """A default run, saved by another process so that this one starts cold. That one also compiles the kernels."""
     folder = Path(str(given["folder"]), "old" if IS_OLD else "new")
     save = "result.save(folder)" if IS_OLD else "result.recommender().save(folder)"
-    script = f"result = nr.run("movielens-small", min_item={int(given['min_item'])}); {save}; result.recommender().recommend(1)"
+    result = f"nr.run('movielens-small', min_item={int(given['min_item'])})"
+    script = f"result = {result}; {save}; result.recommender().recommend(1)"
     subprocess.run([sys.executable, "-c", f"import noverec_nb as nr; folder = {str(folder)!r}; {script}"], check=True)
     return folder
 
@@ -57,7 +58,7 @@ def first_request(given: Arrays) -> Call:
 def default_run(given: Arrays) -> Call:
     folder = Path(str(given["folder"]), "old" if IS_OLD else "new")
     run = nr.run
-    return lambda: [int(run(min_item=int(given["min_item"])).save(folder).exists())]
+    return lambda: [int(run("movielens-small", min_item=int(given["min_item"])).save(folder).exists())]
 
 
 def run(given: Arrays) -> Call:

@@ -3963,6 +3963,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'noverec_nb/search/conclude.py'),
                                             'noverec_nb.search.conclude._stacked': ( '13_search/conclude.html#_stacked',
                                                                                      'noverec_nb/search/conclude.py'),
+                                            'noverec_nb.search.conclude._unmet': ( '13_search/conclude.html#_unmet',
+                                                                                   'noverec_nb/search/conclude.py'),
                                             'noverec_nb.search.conclude.conclude': ( '13_search/conclude.html#conclude',
                                                                                      'noverec_nb/search/conclude.py')},
             'noverec_nb.search.design': { 'noverec_nb.search.design.Design': ( '13_search/design.html#design',

@@ -94,7 +94,7 @@ def grocer():
 @pytest.mark.parametrize("repeats", [False, True])
 def test_run_and_evaluate_agree_on_the_test(grocer, split, repeats):
     cut = START + 70 * DAY
-    result = nr.run(grocer, split=split, cut=cut, repeats=repeats)
+    result = nr.run(grocer, split=split, cut=cut, repeats=repeats, refresh="live" if split == "replay" else None)
     labels, own = ["NDCG@10", "Recall@10", "MRR@10"], result.heldout.query("split == 'test'")
     expected, keys = on_test(result)[labels], ["user_id", "item_id", "timestamp"][: 2 + (split == "replay")]
     assert len(own.merge(grocer.query("quantity > 0")[keys].drop_duplicates())) == len(own)
@@ -176,7 +176,7 @@ def funnel():
 
 
 def test_purchases_that_follow_carts_and_not_views_are_found(funnel):
-    result = nr.run(nr.read(funnel, events={"view": 1, "cart": 3, "buy": 5}, target="buy"))
+    result = nr.run(nr.read(funnel, events={"view": 1, "cart": 3, "buy": 5}, target="buy"), refresh="live")
     bought, ndcg = funnel.query("event == 'buy'"), on_test(result)["NDCG@10"]
     assert len(result.heldout.merge(bought)) == len(result.heldout)
     assert (

@@ -19,7 +19,7 @@ def explorer(opened):
 
 
 def screen(explorer):
-    status, numbers, side_by_side = explorer.widget.children
+    status, numbers, side_by_side, *_ = explorer.widget.children
     return status.value + numbers.value + side_by_side.children[1].children[1].value
 
 
@@ -27,10 +27,17 @@ def test_it_opens_on_the_tested_setting_and_shows_the_history(explorer, blend_ru
     assert explorer.code == "recommender = result.recommender()" and "no guarantee" not in screen(explorer)
     assert explorer.items == blend_run.recommender().recommend([explorer.user.value])["item_id"].tolist()
     own = blend_run.data.to_frame().query("user_id == @explorer.user.value").nlargest(5, "timestamp")
-    history = "".join(f"<li>Thing {item // 2}</li>" for item in own["item_id"])
-    assert history in screen(explorer).partition("Latest in their history")[2]
+    history = "; ".join(f"Thing {item // 2}" for item in own["item_id"])
+    assert history in screen(explorer).partition("From their history")[2]
 
 
+def test_it_says_what_the_test_showed_of_the_rung_that_it_starts_from(blend_run):
+    rungs = blend_run.frontier.query("split == 'test'").set_index("system")[["NDCG@10", "Recall@10"]]
+    ndcg, recall = rungs.loc["rung-2"] / rungs.loc["rung-0"] - 1
+    passed, above = (blend_run.explore(f"rung-{rung}") for rung in [2, blend_run.certificate.rung + 1])
+    assert passed.code == "recommender = result.recommender('rung-2')"
+    assert f"On test, rung 2 had accuracy {ndcg:+z.1%} and recall {recall:+z.1%}, and is shown" in screen(passed)
+    assert "does not cover it" in screen(above) and "within the budget" not in screen(above)
 def test_its_model_and_its_code_give_the_same_lists_also_once_saved(explorer, blend_run, tmp_path, caplog):
     explorer.knobs["novelty"].value = 1
     explorer.weights["svd"].value = 0
@@ -86,7 +93,7 @@ def test_a_tunings_explorer_gives_a_reranker(shop_tuning):
 @pytest.mark.parametrize(
     "setting, words",
     [
-        ({"novlety": 1}, "Choose one of: system, novelty"),
+        ({"novlety": 1}, "Choose one of: system, tail, novelty"),
         ({"diversity": 2}, "from 0 to 1"),
         ({"rarity": float("nan")}, "0 or more"),
         ({"weights": {"magic": 1}}, "Choose one of: itemknn"),

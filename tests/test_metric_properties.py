@@ -20,7 +20,8 @@ from noverec_nb.metrics.surprise import TemporalDiversity, Unexpectedness, unexp
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 USERS, ITEMS = 12, 15
-RANGES = {  # The others run from 0 to 1.
+RANGES = {
+    "TailHits": (0, 10),  # The others run from 0 to 1.
     "EFD": (0, np.log2(USERS * ITEMS)),
     "EIP": (0, np.log2(USERS)),
     "AlphaNDCG": (0, 1 / (1 - 1 / np.e)),  # The greedy ideal is at least 1 - 1/e of the best.

@@ -52,7 +52,7 @@ def tables(shop):
 
 @pytest.fixture(scope="module")
 def tuned(tables):
-    result = nr.tune(**tables, rules=RULES, budget=0.25)
+    result = nr.tune(**tables, rules=RULES, budget=0.25, goals="NoveltyPop,ILD,Coverage")
     assert result.verdict == "kept" and result.chosen["diversity"]
     return result
 
@@ -70,7 +70,7 @@ def test_the_later_period_is_the_test_and_only_climbs(tables, tuned):
     assert ndcg == pytest.approx(tuned.metrics.query("system == 'tuned' and split == 'test'")["NDCG@10"].item())
 
     other_test = tables["test"].assign(item_id=tables["test"]["item_id"].to_numpy()[::-1])
-    other = nr.tune(**tables | {"test": other_test}, rules=RULES, budget=0.25)
+    other = nr.tune(**tables | {"test": other_test}, rules=RULES, budget=0.25, goals=tuned.goals)
     assert other.trials.equals(tuned.trials) and other.info["ladder"]["rungs"] == tuned.info["ladder"]["rungs"]
 
 
@@ -180,7 +180,7 @@ def test_a_model_is_the_reference_and_is_refitted_before_each_window(shop, tmp_p
     Spy.fits.clear()
     result = nr.run(*shop, model=Spy())
     assert Spy.fits == sorted(set(Spy.fits)) and len(Spy.fits) == 6
-    assert set(result.metrics["system"]) == {"discovery", "accurate", "popular", "trending", "itemknn"}
+    assert set(result.metrics["system"]) == {"discovery", "accurate", "popular", "trending", "also-chosen", "itemknn"}
     by_system = result.lists.groupby("system")["item_id"].agg(list)
     assert by_system["accurate"] == by_system["itemknn"]
 
@@ -202,7 +202,7 @@ def test_a_model_is_the_reference_and_is_refitted_before_each_window(shop, tmp_p
 def test_a_model_that_indexes_by_user_is_refused_just_where_it_would_be_wrong(shop):
     with pytest.raises(nr.InputError, match="the last user's scores"):
         nr.run(*shop, model=ByUser())
-    recommender = nr.run(*shop, model=ByUser(), split="last").recommender()
+    recommender = nr.run(*shop, model=ByUser(), split="last").recommender("accurate")
     assert len(recommender.recommend("u1")) == 10
     with pytest.raises(nr.InputError, match="the last user's scores"):
         recommender.recommend(history=[1, 2])
@@ -266,7 +266,7 @@ def test_a_fit_that_cannot_be_read_is_made_again(shop_run, tmp_path, monkeypatch
     if fault == "cut":
         path.write_bytes(path.read_bytes()[:-5000])
     else:
-        monkeypatch.setattr(fitted, "_code_stamp", lambda: "other")
+        monkeypatch.setattr(fitted, "_version", lambda kind: "other")
     with collect_notes() as notes:
         assert nr.Recommender.load(path.parent).recommend().equals(recommender.recommend())
     assert "fitted again" in notes[-1]
@@ -277,15 +277,15 @@ def test_a_damaged_or_newer_model_is_refused(tuned, tmp_path):
     (folder / "data.json").write_text("{}")
     with pytest.raises(nr.InputError, match="damaged"):
         nr.TunedReranker.load(folder)
-    (folder / "model.json").write_text((folder / "model.json").read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(nr.InputError, match="format 2"):
+    (folder / "model.json").write_text((folder / "model.json").read_text().replace('"format": 2', '"format": 3'))
+    with pytest.raises(nr.InputError, match="format 3"):
         nr.TunedReranker.load(folder)
 
 
 def test_only_the_packages_own_models_are_made_on_loading():
     for name in ["subprocess.Popen", "noverec_nb.store.fitted.TemporaryDirectory", "noverec_nb.core.ids.Lookup"]:
         with pytest.raises(TypeError, match="not one of"):
-            fitted._put_together({"class": name, "names": [], "values": []}, {}, {})
+            fitted._put_together({"class": name, "version": 1, "names": [], "values": []}, {}, {})
 
 
 def test_the_command_fits_once_for_a_run(shop_run, tmp_path, monkeypatch):

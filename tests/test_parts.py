@@ -82,7 +82,9 @@ def test_notes_are_counted_over_all_parts(shop_tuning):
     result, candidates, *_ = shop_tuning
     with collect_notes() as notes:
         nr.rerank_parts(result.reranker(), write_parts(candidates.query("rank <= 4").assign(rank=1, score=1.0)))
-    assert len(notes) == 2 and notes[0].endswith("Likewise in 3 more parts.") and notes[1].startswith("300 short")
+    ties, without_scores, short = notes
+    assert ties.endswith("Likewise in 3 more parts.")
+    assert without_scores.startswith("300 lists without scores") and short.startswith("300 short")
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def visits():
 
 @pytest.fixture(scope="module")
 def replayed(visits):
-    return nr.run(*visits, budget=0.3)
+    return nr.run(*visits, budget=0.3, refresh="live")
 
 
 def edges(log):
@@ -59,21 +59,22 @@ def ndcg_by_request(result):
     return found.reindex(ideal.index).fillna(0).div(ideal, axis=0)
 
 
+@pytest.mark.parametrize("refresh", ["live", "1d"])
 @pytest.mark.parametrize("with_items, share", [(True, 0.65), (False, 0.85)])
-def test_changing_later_items_changes_no_earlier_list(visits, replayed, with_items, share):
+def test_changing_later_items_changes_no_earlier_list(visits, replayed, with_items, share, refresh):
     log, items = visits[0], visits[1] if with_items else None
     moment = np.sort(log["timestamp"])[int(share * len(log))]
     later = log["timestamp"] >= moment
     other = log.assign(item_id=log["item_id"].mask(later, np.random.default_rng(1).integers(300, size=len(log))))
-    first, second = replayed if with_items else nr.run(log, budget=0.3), nr.run(other, items, budget=0.3)
-
+    first = replayed if with_items and refresh == "live" else nr.run(log, items, budget=0.3, refresh=refresh)
+    second = nr.run(other, items, budget=0.3, refresh=refresh)
     def before(result):
         lists = result.lists.query("system != 'discovery' and timestamp < @moment", local_dict={"moment": moment})
         return lists.reset_index(drop=True)
 
     assert len(before(first)) > 1000 and not first.lists.equals(second.lists)
     pd.testing.assert_frame_equal(before(first), before(second), rtol=1e-5)
-    pd.testing.assert_frame_equal(first.trials, second.trials)
+    pd.testing.assert_frame_equal(first.trials, second.trials, atol=1e-6)  # Sums in float32 over other catalogues
     assert first.info["ladder"]["rungs"] == second.info["ladder"]["rungs"]
 
 
@@ -134,7 +135,7 @@ def test_accuracy_is_a_mean_over_users_of_means_over_requests(replayed):
     expected = stats.ttest_rel(by_user["accurate"], by_user["trending"]).confidence_interval()
     assert [row["low"], row["high"]] == pytest.approx(list(expected))
     validation = replayed.metrics.query("split == 'validation'").set_index("system")["NDCG@10"]
-    assert replayed.roles.baseline == validation[["popular", "trending", "itemknn"]].idxmax()
+    assert replayed.roles.baseline == validation[["popular", "trending", "also-chosen", "itemknn"]].idxmax()
 
 
 def test_results_by_window_and_situation(visits, replayed):
@@ -273,7 +274,7 @@ def test_a_model_is_fitted_before_each_window_and_scores_each_request_once(visit
 
     pool = Signals.pool
     monkeypatch.setattr(Signals, "pool", lambda self, block: pooled.extend(block.users) or pool(self, block))
-    result = nr.run(*visits, signals={"spy": Spy()})
+    result = nr.run(*visits, signals={"spy": Spy()}, refresh="live")
     assert fits == [(visits[0]["timestamp"] < edge).sum() for edge in edges(visits[0])]
     requests = len(result.heldout[REQUEST].drop_duplicates())
     examples = 3  # The report's, which are scored again to be explained

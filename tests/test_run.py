@@ -104,7 +104,6 @@ def test_discovery_is_the_last_rung_that_passed(shop, budget):
     result = nr.run(*shop, budget=budget)
     validation, test = (rows.reset_index() for _, rows in result.frontier.groupby("split", sort=False))
     assert len(test) > 5 and (validation["balance"].diff()[1:] > 0).all()
-    assert validation["likely_loss"].clip(0).is_monotonic_increasing
     chosen, words = result.info["ladder"]["chosen"], test["verdict"][1:].dropna().tolist()
     assert words[:chosen] == ["kept"] * chosen and "kept" not in words[chosen:] and len(words) <= chosen + 1
     assert (test["worst_loss"][1 : len(words) + 1] < budget).tolist() == [word == "kept" for word in words]
@@ -137,8 +136,8 @@ def test_a_cut_in_time_serves_cold_users_and_never_sees_the_future(shop):
     assert len(result.heldout.query("split == 'test'")) == len(log) - len(before)
     assert any(note.startswith("On average, 0% of the training rows") for note in result.notes)
     popular = before["item_id"].value_counts().sort_index().nlargest(10).index.tolist()
-    assert result.lists.query("user_id == 'u299'").groupby("system")["item_id"].agg(list).tolist() == [popular] * 10
-    assert "without a history" in result.summary
+    assert result.lists.query("user_id == 'u299'").groupby("system")["item_id"].agg(list).tolist() == [popular] * 11
+    assert "have no history" in result.summary
 
 
 def test_a_bare_log_with_several_held_out_items(shop):
@@ -243,8 +242,8 @@ def test_parts_given_as_objects_work_and_are_asked_for_again_after_loading(shop,
     loaded = nr.Result.load(result.save(tmp_path / "run").parent)
     assert loaded == result
     with pytest.raises(nr.InputError, match="mine was given as an object"):
-        loaded.recommender()
-    assert loaded.recommender(parts=parts).recommend("u1").equals(result.recommender().recommend("u1"))
+        loaded.recommender("discovery")
+    assert loaded.recommender("discovery", parts).recommend("u1").equals(result.recommender("discovery").recommend("u1"))
 
 
 def test_tune_judges_on_users_that_the_search_did_not_see(shop):

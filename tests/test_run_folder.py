@@ -50,7 +50,7 @@ def test_the_folder_has_the_promised_files_and_columns(made):
         "lists": "system user_id item_id score rank timestamp",
         "heldout": "split user_id item_id timestamp",
         "metrics": "system split NDCG@10 MRR@10 Precision@10 Recall@10 HitRate@10 MAP@10 NoveltyPop@10 ILD@10 "
-        "Coverage@10 Gini@10",
+        "Coverage@10 Gini@10 TailHits@10",
     }
     assert {name: " ".join(pd.read_csv(folder / f"{name}.csv")) for name in columns} == columns
     assert json.loads((folder / "run.json").read_text())["format"] == 3

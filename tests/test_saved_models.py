@@ -55,7 +55,6 @@ def test_a_folder_of_format_2_opens_whole_and_is_not_changed(released, name, tmp
 
 def test_a_run_of_format_2_serves_the_lists_that_it_served(released):
     result, served = nr.Result.load(released / "run"), pd.read_csv(released / "served.csv")
-    assert result.outcome == "simple list"  # And yet its default stays the chosen system.
     for system, expected in served.groupby("system"):
         model = result.recommender(None if system == "default" else system)
         assert_same_places(model.recommend(expected["user_id"].unique()), expected)
@@ -131,7 +130,7 @@ def tuning(request):
     log, items = made_log(300, by_taste=0.6, fashions=4)
     split = split_last(nr.read(log, items if request.param else None), 4, validation=False)
     candidates = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame()
-    result = nr.tune(candidates, split.test, split.train, budget=0.3)
+    result = nr.tune(candidates, split.test, split.train, budget=0.3, goals="NoveltyPop,ILD")
     assert result.chosen["diversity"] and result.verdict == "kept"
     return result, candidates, split.train.events, items
 

@@ -37,7 +37,7 @@ class Scorer(BaseEstimator, ABC):  # type: ignore[misc]
     def score(self, histories: Histories) -> Array:
         """Users by items, higher is better; -inf for an item that it cannot score. The caller may change the array."""
 
-# %% ../../nbs/09_core/15_interfaces.ipynb #d2f5c451
+# %% ../../nbs/09_core/15_interfaces.ipynb #c19c2e0b
 @dataclass(frozen=True)
 class Reranker(ABC):
     """Picks and orders `k` of each user's candidates."""
@@ -46,6 +46,7 @@ class Reranker(ABC):
     # The item ids that it was fitted on, and what it learnt
     _fit: tuple[pd.Index, Any] | None = field(default=None, init=False, repr=False, compare=False)
     reads: ClassVar[tuple[str, ...]] = ()  # Its `needs`, unless an option has a say
+    impersonal: ClassVar[bool] = False  # Is it sure to read nothing of who asks? Then it is saved without the users.
 
     def __post_init__(self) -> None:
         for value in (np.min(self.diversity), np.max(self.diversity)) if np.ndim(self.diversity) else [self.diversity]:

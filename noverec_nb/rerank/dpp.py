@@ -63,7 +63,7 @@ def _extend(space: Space, shifted: bool, items: Array, newest: int, first: int, 
         new[place] *= unit
         spanned[place] += new[place] * new[place]
 
-# %% ../../nbs/05_rerank/04_dpp.ipynb #60cd4bf6
+# %% ../../nbs/05_rerank/04_dpp.ipynb #12886564
 class _DPPState(NamedTuple):
     space: Space
     shifted: bool  # Is K (1 + cosine) / 2?
@@ -78,6 +78,7 @@ class DPP(Greedy):
     distance: str = "cosine"  # Or "jaccard"
     compiled = True
     reads = ("distance",)
+    impersonal = True
     once = True
 
     def __post_init__(self) -> None:
@@ -115,7 +116,7 @@ class DPP(Greedy):
         """The nearest item above, and its distance."""
         return distance_reasons(lists, train, self.distance, max(self.window - 1, 0))
 
-# %% ../../nbs/05_rerank/04_dpp.ipynb #228da2a5
+# %% ../../nbs/05_rerank/04_dpp.ipynb #d26a55df
 class _SSDState(NamedTuple):
     space: Space
     window: int
@@ -130,6 +131,7 @@ class SSD(Greedy):
     stable: bool = True  # False for the plain form
     compiled = True
     reads = ("distance",)
+    impersonal = True
     once = True
 
     def __post_init__(self) -> None:

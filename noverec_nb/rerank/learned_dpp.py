@@ -158,7 +158,7 @@ def learn_network(examples: Examples, steps: int = 100, seed: int = 0) -> tuple[
     vectors = _embed(layers, inputs) * (np.diff(features.indptr) > 0)[:, None]
     return vectors, float(_likelihood(layers, inputs, examples.rows(np.arange(min(n, 2000))))) if n else np.nan
 
-# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #1395e098
+# %% ../../nbs/05_rerank/19_learned_dpp.ipynb #ed27dcef
 def _with_kernel(train: Dataset, learner: str, items: int | None, rounds: int | None, seed: int) -> Dataset:
     if learner == "deep":
         vectors = learn_network(make_examples(train, target=0.0, seed=seed), 100 if rounds is None else rounds, seed)[0]
@@ -178,6 +178,7 @@ class LearnedDPP(DPP):
     rounds: int | None = None  # By default 20, or 100 for "deep"; 0 leaves it untrained
     seed: int = 0  # Of the random draws
     reads = ("train",)
+    impersonal = False
 
     def __post_init__(self) -> None:
         super().__post_init__()

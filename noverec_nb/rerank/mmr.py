@@ -19,7 +19,7 @@ from ..core.similarity import Space, similarities
 from .greedy import Greedy, Trace
 from .shared import distance_reasons, need_space
 
-# %% ../../nbs/05_rerank/03_mmr.ipynb #ba073571
+# %% ../../nbs/05_rerank/03_mmr.ipynb #9f06525c
 class _State(NamedTuple):
     space: Space
     add: bool  # Add the distances up, in place of taking the least?
@@ -34,6 +34,7 @@ class MMR(Greedy):
     distance: str = "cosine"  # Or "jaccard"
     compiled = True
     reads = ("distance",)
+    impersonal = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

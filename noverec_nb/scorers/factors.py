@@ -86,7 +86,7 @@ class PLSA(Scorer):
         """p(i|u)."""
         return np.asarray(self.user_factors(histories) @ self.item_factors_.T, np.float32)
 
-# %% ../../nbs/03_scorers/15_factors.ipynb #9ad797a5
+# %% ../../nbs/03_scorers/15_factors.ipynb #4f753952
 class IALS(Scorer):
     """Matrix factorisation for implicit feedback, through the `implicit` library."""
 
@@ -139,6 +139,8 @@ class IALS(Scorer):
         model = self._model()
         model.item_factors = self.item_factors_
         model.num_threads = 1  # Blocks are scored in parallel already.
+        with one_blas_thread():
+            model.YtY  # noqa: B018  Worked out on first use, and must not depend on that call's threads.
         return model
 
     def score(self, histories: Histories) -> Array:

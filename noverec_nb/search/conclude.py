@@ -35,7 +35,7 @@ from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #ab7aefb2
+# %% ../../nbs/13_search/09_conclude.ipynb #b0f76a59
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -124,6 +124,15 @@ def _examples(scored: Scored, choices: Choices, certificate: Certificate, accura
     return [*examples(scored, rung_in, roles.reference, seed), *simple]
 
 
+def _unmet(scored: Scored, chosen: str, k: int) -> dict[str, dict[str, int]]:
+    """By system and rule: how many lists miss it. Those of the chosen system get a note."""
+    if (rules := scored.components.item_rules) is None:
+        return {}
+    unmet = {name: rules.unmet(lists, k) for name, lists in scored.lists.items()}
+    note_unmet(unmet[chosen])
+    return unmet
+
+
 def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
     lists = scored.lists[chosen]
     asked = scored.last.asked
@@ -179,7 +188,7 @@ def _about(design: Design, scored: Scored) -> About:
         unknown_share=replay.unknown_share(WINDOWS["test"], targets=True) if replay else np.nan,
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #55cf9ed1
+# %% ../../nbs/13_search/09_conclude.ipynb #030c73f8
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
@@ -202,10 +211,6 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
     names = {name: name for name in choices.systems}
     scored = _renamed(everything, names | {roles.reference: rung_name(0), roles.chosen: CERTIFIED}, plan)
     _note_gaps(scored, roles.chosen, plan.options.k)
-    rules = scored.components.item_rules
-    unmet = {name: rules.unmet(lists, plan.options.k) for name, lists in scored.lists.items()} if rules else {}
-    if unmet:
-        note_unmet(unmet[roles.chosen])
     by_user = scored.values.by_user()
     accuracy = plan.metrics[0].label
     comparisons = _comparisons(by_user, roles, certificate)
@@ -238,7 +243,7 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         verdicts=comparisons.dropna(subset="verdict")[["system", "reference", "verdict", "users_needed"]],
         spread={name: pd.Series(each[accuracy]).std() for name, each in by_user.items()},
         list_spread={name: scored.values.list_spread(name, accuracy) for name in by_user},
-        unmet=unmet,
+        unmet=_unmet(scored, roles.chosen, options.k),
         better={metric.label: metric.better for metric in plan.metrics},
         unnamed_metrics=unnamed_metrics,
         examples=_examples(scored, choices, certificate, accuracy, options.seed),

@@ -46,7 +46,7 @@ from .asking import askers_of, in_same_visit, plain_choice, requests_at, several
 from .served import Served
 from ..store.models import SavedModel
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #aebd2ab5
+# %% ../../nbs/15_serve/03_recommender.ipynb #035cc01c
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
 _OBSERVED = -1  # In `Events.rows`: a row that came after the fit
@@ -192,7 +192,8 @@ class Recommender(Served):
         if users is not None:
             user_ids, askers = askers_of(several(users), self._users, self.data.name)
         elif history is not None:
-            user_ids, askers = _NEW, np.array([-1])
+            user_ids = _NEW
+            askers = np.array([-1])
         else:
             askers = np.flatnonzero(state.shelves("paths").lengths)
             user_ids = self._users.ids[askers]

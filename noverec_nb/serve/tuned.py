@@ -41,7 +41,7 @@ from ..rerank.rules import ItemRules, note_unmet
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #6382516c
+# %% ../../nbs/15_serve/04_tuned.ipynb #a5c7c1f2
 def _spare(ids: pd.Index) -> pd.Index:
     return pd.Index([ids.to_numpy().min(initial=0) - 1 if ids.dtype.kind == "i" else ""])
 
@@ -315,7 +315,7 @@ class TunedReranker(Served):
     def save(self, folder: str | PathLike[str]) -> Path:
         """Write it into a folder, whole or not at all, and return the folder's path."""
         components = self.pipeline.components
-        reads_histories = any("train" in each.needs for each in components.rerankers.values())
+        reads_histories = not all(each.impersonal for each in components.rerankers.values())
         model = self
         if not (self.terms.counts_only or reads_histories or components.recipe.objects or components.recipe.rules.pin):
             first = None if self.data.timestamps is None else self.data.sorted_times[0].item()
