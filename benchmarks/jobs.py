@@ -305,8 +305,11 @@ JOBS |= {
     "request-history": against_old(
         "One request for three clicks", "request", partial(embedded, kind="history"), goal=10
     ),
+    "observe": Job(
+        "Observing one row, and its user's next list", "observing", embedded, module="serving", times_compiling=False
+    ),
     "request-first": against_old("Loading, and a first request", "first_request", embedded, goal=5, once=True),
-    "run-default": against_old("The default run, with its report", "default_run", embedded, goal=1 / 1.5),
+    "run-default": against_old("A run on movielens-small, with its report", "default_run", embedded, goal=1 / 1.5),
     "parts-2m": Job(
         "rerank_parts, 2M users with 100 candidates",
         "parts",

@@ -19,9 +19,9 @@ import numpy as np
 import pandas as pd
 
 import noverec_nb as nr
-from noverec_nb.core.requests import table_of
-from noverec_nb.data.folds import Fold, people
+from noverec_nb.data.folds import Fold
 from noverec_nb.data.replay import Replay
+from noverec_nb.search.choices import targets_table
 
 from .__main__ import ROOT, hardware, peer_python
 
@@ -31,8 +31,8 @@ RESULTS = ROOT / "benchmarks" / "sasrec.json"
 
 def as_arrays(fold: Fold, name: str) -> dict[str, Any]:
     """A fold's training rows, histories and targets, each as user and item codes in order of time."""
-    served = np.isin(np.arange(fold.asked.n_users), fold.users)
-    tables = {"train": fold.train, "asked": fold.asked, "targets": fold.targets}
+    served = np.isin(np.arange(len(fold.asked)), fold.users)
+    tables = {"train": fold.train, "asked": fold.asked.past, "targets": fold.targets}
     arrays = {}
     for role, data in tables.items():
         rows = slice(None) if role == "train" else served[data.users]
@@ -44,7 +44,7 @@ def run_sasrec(validation: Fold, test: Fold) -> tuple[pd.DataFrame, dict[str, fl
     """SASRec's lists for the test fold, and its epochs and processor times."""
     with TemporaryDirectory() as name:
         folder = Path(name)
-        owners = {"validation_users": people(validation.asked)}
+        owners = {"validation_users": validation.asked.askers}
         np.savez(folder / "input.npz", **as_arrays(validation, "validation"), **as_arrays(test, "test"), **owners)
         command = [peer_python("sasrec", INSTALLS), "-m", "benchmarks.sasrec_peer", folder]
         subprocess.run(command, cwd=folder, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True)
@@ -64,7 +64,7 @@ def compare_on(name: str) -> dict[str, Any]:
     """One data set's row of results."""
     data = nr.load(name)
     start = time.process_time()
-    result = nr.run(data)
+    result = nr.run(data, refresh="live")
     choosing = time.process_time() - start
     replay = Replay(result.data)
     *_, validation = replay.folds("validation")
@@ -73,14 +73,15 @@ def compare_on(name: str) -> dict[str, Any]:
     lists = {}
     figures = {}
     pipeline = result.pipeline("accurate")
-    for system, log in {"accurate": replay.log, "accurate, counters stopped": None}.items():
+    following = pipeline.components.under(replay)
+    for system, components in {"accurate": following, "accurate, counters stopped": pipeline.components}.items():
         start = time.process_time()
-        fitted = replace(pipeline, parts=pipeline.components.follow(log).fit(test.train))
-        lists[system] = table_of(fitted(test.asked, test.users), test.asked)
+        fitted = replace(pipeline, components=components.fit(test.train))
+        lists[system] = test.asked.table(fitted(test.asked, test.users))
         figures[system] = {"choosing_cpu_seconds": choosing, "cpu_seconds": time.process_time() - start}
     lists["SASRec"], figures["SASRec"] = run_sasrec(validation, test)
 
-    targets = test.targets.take(np.isin(test.targets.users, test.users)).to_frame()
+    targets = targets_table(test, test.users)
     table = nr.evaluate(lists, targets, metrics="NDCG", reference="SASRec")
     for row in table.comparisons.itertuples():
         figures[row.system] |= {"low": row.low, "high": row.high}

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,21 @@ def request(given: Arrays) -> list[Call]:
         return len(recommender.recommend(**options))
 
     return [partial(one, **options) for options in kinds[str(given["kind"])]]
+
+
+def observing(given: Arrays) -> list[Call]:
+    """Each call takes in one row, and makes its user's next list."""
+    recommender = nr.Recommender.load(_saved_run(given))
+    start = recommender.data.sorted_times[-1]
+    items = recommender.data.item_ids
+
+    def one(step: int) -> int:
+        row = {"user_id": [step % 100 + 1], "item_id": [items[7 * step % len(items)]], "rating": [4.0]}
+        recommender.observe(pd.DataFrame(row).assign(timestamp=start + next(seconds)))
+        return len(recommender.recommend(step % 100 + 1))
+
+    seconds = count(1)
+    return [partial(one, step) for step in range(100)]
 
 
 def first_request(given: Arrays) -> Call:

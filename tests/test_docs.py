@@ -62,7 +62,12 @@ def names(shop, tmp_path, monkeypatch):
     split = split_last(data)
     lists = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame()
     tables = {"ratings": log, "sales": log, "items": items, "products": items, "als": lists}
-    tables |= {"later": lists, "tonight": lists, "sold_out": items[["item_id"]][:5]}
+    tables |= {
+        "newer": log[log["timestamp"] > 2000],
+        "later": lists,
+        "tonight": lists,
+        "sold_out": items[["item_id"]][:5],
+    }
     Path("rules.toml").write_text("[rules]\nat_most = { genres = 4 }")
     Path("tonight-parts").mkdir()
     lists.to_parquet("tonight-parts/part-0.parquet")
@@ -87,8 +92,8 @@ def test_what_a_guide_says_to_type_works(guide, names, shop_run):
             with LocalCluster(n_workers=1, processes=False, **settings) as cluster:
                 noverec(re.sub(r"tcp://\S+", cluster.scheduler_address, line) + " ratings.csv --items items.csv")
         elif line.startswith("noverec "):
-            if "FOLDER" in line:
-                shop_run.save("FOLDER")
+            for folder in {"FOLDER", "noverec-run"}.intersection(line.split()):
+                shop_run.save(folder)
             noverec(line)
         else:
             assert line.startswith(BENCHMARKS), f"No test runs this: {line}"

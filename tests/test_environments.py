@@ -41,8 +41,10 @@ def run_in(name, *arguments):
 
 @pytest.mark.parametrize("name", INSTALLS)
 def test_the_main_job_and_the_quick_tests(name, tmp_path):
-    run_in(name, "-c", "from noverec_nb.api.cli import main; main()", "run", "--out", tmp_path / "run")
-    theirs, ours = nr.Result.load(tmp_path / "run"), nr.run()
+    run_in(
+        name, "-c", "from noverec_nb.api.cli import main; main()", "run", "movielens-small", "--out", tmp_path / "run"
+    )
+    theirs, ours = nr.Result.load(tmp_path / "run"), nr.run("movielens-small")
     assert theirs.verdict == ours.verdict == "kept"
     accuracy = [each.metrics.query("system == 'accurate'")["NDCG@10"] for each in [theirs, ours]]
     pd.testing.assert_series_equal(*accuracy, rtol=0.03)

@@ -38,6 +38,8 @@ def test_it_says_what_the_test_showed_of_the_rung_that_it_starts_from(blend_run)
     assert passed.code == "recommender = result.recommender('rung-2')"
     assert f"On test, rung 2 had accuracy {ndcg:+z.1%} and recall {recall:+z.1%}, and is shown" in screen(passed)
     assert "does not cover it" in screen(above) and "within the budget" not in screen(above)
+
+
 def test_its_model_and_its_code_give_the_same_lists_also_once_saved(explorer, blend_run, tmp_path, caplog):
     explorer.knobs["novelty"].value = 1
     explorer.weights["svd"].value = 0

@@ -247,6 +247,10 @@ def test_switching_follows_the_last_visit(timed):
 
 
 def test_a_replay_refuses_what_it_cannot_cut(plain, timed):
-    for data, edges, cause in [(plain[1], None, "timestamps"), (timed, [3, 3], "`edges`"), (timed, [20, 30], "returning")]:
+    for data, edges, cause in [
+        (plain[1], None, "timestamps"),
+        (timed, [3, 3], "`edges`"),
+        (timed, [20, 30], "returning"),
+    ]:
         with pytest.raises(nr.InputError, match=cause):
             replay_windows(data, {"system": fixed("popularity")}, edges)

@@ -33,14 +33,15 @@ def test_a_read_only_wheel_install_runs_offline(tmp_path):
     install = ["install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--target", site, source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     installed = sorted(site.rglob("*"))
-    assets = list(site.glob("noverec_nb/assets/movielens-small/*"))
-    assert "TERMS.md" in [path.name for path in assets] and sum(path.stat().st_size for path in assets) < 1.5e6
-
+    for name in ["movielens-small", "movietweetings-100k"]:
+        assets = list(site.glob(f"noverec_nb/assets/{name}/*"))
+        assert "TERMS.md" in [path.name for path in assets] and sum(path.stat().st_size for path in assets) < 1.5e6
     environment = os.environ | {"PYTHONPATH": str(site), "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     command = [sys.executable, "-B", "-c", OFFLINE_RUN, site, "run"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert nr.Result.load(tmp_path / "noverec-run").summary.startswith("Ship the setting")
+    said = nr.Result.load(tmp_path / "noverec-run").summary
+    assert said.startswith("Ship the setting") and "Lists made each night" in said
     assert sorted(site.rglob("*")) == installed and list(tmp_path.glob("cache/**/*.nbi"))
 
 

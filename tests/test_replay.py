@@ -68,6 +68,7 @@ def test_changing_later_items_changes_no_earlier_list(visits, replayed, with_ite
     other = log.assign(item_id=log["item_id"].mask(later, np.random.default_rng(1).integers(300, size=len(log))))
     first = replayed if with_items and refresh == "live" else nr.run(log, items, budget=0.3, refresh=refresh)
     second = nr.run(other, items, budget=0.3, refresh=refresh)
+
     def before(result):
         lists = result.lists.query("system != 'discovery' and timestamp < @moment", local_dict={"moment": moment})
         return lists.reset_index(drop=True)

@@ -243,7 +243,9 @@ def test_parts_given_as_objects_work_and_are_asked_for_again_after_loading(shop,
     assert loaded == result
     with pytest.raises(nr.InputError, match="mine was given as an object"):
         loaded.recommender("discovery")
-    assert loaded.recommender("discovery", parts).recommend("u1").equals(result.recommender("discovery").recommend("u1"))
+    assert (
+        loaded.recommender("discovery", parts).recommend("u1").equals(result.recommender("discovery").recommend("u1"))
+    )
 
 
 def test_tune_judges_on_users_that_the_search_did_not_see(shop):
