@@ -31,7 +31,7 @@ from ..rerank.names import get_reranker
 from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/17_api/03_rerank_lists.ipynb #97f116b9
+# %% ../../nbs/17_api/03_rerank_lists.ipynb #2e86015a
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given = pd.to_numeric(pd.Series(diversity), errors="coerce")
     users = candidates.user_ids[candidates.users]
@@ -65,7 +65,7 @@ def rerank(
     known = [option.name for option in fields(reranker) if option.init]
     if unknown := [option for option in options if option not in known]:
         remedy = f"It has: {', '.join(known)}"
-        if unknown[0] in ("novelty", "rarity", "correction"):
+        if unknown[0] in ("tail", "novelty", "rarity", "correction"):
             remedy = "A tuned setting is more than its knobs: use `result.reranker().apply(candidates)`"
         raise InputError(f"{type(reranker).__name__} has no option `{unknown[0]}`. {remedy}.")
     reranker = replace(reranker, **options)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['era_of', 'total_in', 'State']
 
-# %% ../../nbs/09_core/13_state.ipynb #0ec0bd62
-from collections.abc import Callable
+# %% ../../nbs/09_core/13_state.ipynb #84721b53
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from typing import Self
 
@@ -42,7 +42,7 @@ def _add_up(places: Array, firsts: Array, clocks: Array, rate: float, totals: Ar
         so_far = total_in(era, totals[place - 1], clocks[place - 1], rate) if place > firsts[entry] else 0.0
         totals[place] = so_far + 2.0 ** (rate * clocks[place] - 512 * era)
 
-# %% ../../nbs/09_core/13_state.ipynb #da34151f
+# %% ../../nbs/09_core/13_state.ipynb #f345577a
 def _in_order(rows: Events, user_ids: pd.Index, item_ids: pd.Index, seed: int) -> Events:
     """`rows` by time, then by user id, and then as `Dataset.ordered` has them."""
     times = [] if rows.timestamps is None else [rows.timestamps]
@@ -68,6 +68,7 @@ class State:
     _length: int = 0
     _shelves: dict[str, Shelves] = field(default_factory=dict)
     _rates: list[tuple[str, float]] = field(default_factory=list)  # The shelves that keep totals, with the rate
+    _remembered: dict[Hashable, Array] = field(default_factory=dict)
 
     @classmethod
     def of(cls, data: Dataset, span: int | None = None, seed: int = 0) -> Self:
@@ -104,6 +105,7 @@ class State:
         ids: tuple[pd.Index, pd.Index] | None = None,  # The ids of the users and of the items, if there are more
     ) -> None:
         """Take in more rows."""
+        self._remembered = {}
         self.user_ids, self.item_ids = ids or (self.user_ids, self.item_ids)
         kept = len(self) if rows.timestamps is None else int(self.moments(rows.timestamps).min(initial=len(self)))
         again = self._store.at(slice(kept, len(self)))
@@ -120,6 +122,12 @@ class State:
         self._store = Events(**columns)
         for name in self._shelves:
             self._enter(name, since=kept)
+
+    def until_next_row(self, key: Hashable, work_out: Callable[[], Array]) -> Array:
+        """A copy of what `work_out` gives, which is worked out anew only after `observe`."""
+        if key not in self._remembered:
+            self._remembered[key] = work_out()
+        return self._remembered[key].copy()
 
     def shelves(self, name: str) -> Shelves:
         """The shelves of this name. From the first call on, `observe` keeps them current."""
@@ -200,6 +208,9 @@ class State:
 
     def debut_clocks(self) -> Array:
         """For each item, the clock of its first interaction; without one, the number of all rows."""
+        return self.until_next_row("debut clocks", self._debut_clocks)
+
+    def _debut_clocks(self) -> Array:
         visits = self.shelves("visits")
         clocks = np.full(len(self.item_ids), len(self))
         met = np.flatnonzero(visits.lengths)

@@ -187,7 +187,7 @@ def read_numbers(cells: pd.Series, table: Table, place: Place, remedy: str = "Co
     _refuse(~np.isfinite(values), cells, place, f"is not a finite number. {remedy}")
     return np.asarray(values)
 
-# %% ../../nbs/10_data/04_values.ipynb #c5c41512
+# %% ../../nbs/10_data/04_values.ipynb #783c9a44
 _DAY_AND_MONTH = r"^([0-9]{1,2})[./-] ?([0-9]{1,2})[./-] ?([0-9]{4}|[0-9]{2})\b,?"
 
 
@@ -264,7 +264,10 @@ def _digits_as_dates(values: Array, dates: str | None) -> pd.Series | None:
     ]
     if dates and "%" not in dates:
         forms.append((6, _PAIR + _PAIR + "([0-9]{2})", r"\1/\2/\3"))
-    for width, pattern, form in forms:
+    digits = len(f"{values[:1].sum():.0f}")
+    for width, pattern, form in [
+        each for each in forms if each[0] - 1 <= digits <= each[0]
+    ]:  # A leading 0 may be lost.
         for part in [values[:20], values]:  # A look at the first few settles most columns.
             text = pd.Series(part.astype(np.int64)).astype(TEXT).str.pad(width, fillchar="0")
             if (part % 1).any() or not text.str.fullmatch(pattern).all():

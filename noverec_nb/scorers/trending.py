@@ -17,7 +17,7 @@ from ..core.kernels import Array, count_below, kernel
 from ..core.messages import InputError
 from ..core.state import State, era_of, total_in
 
-# %% ../../nbs/03_scorers/11_trending.ipynb #056fb437
+# %% ../../nbs/03_scorers/11_trending.ipynb #65dc374c
 class Counter(Scorer):
     """A scorer that fits nothing. It counts the rows of a `State` that are earlier than each request."""
 
@@ -112,9 +112,14 @@ class Trending(Counter):
         return _Totals(shelves.starts, shelves.lengths, shelves.columns["clocks"], totals, 1 / self.rows_)
 
     def _at(self, moments: Array, relative: bool = True) -> Array:
-        scores = np.empty((len(moments), len(self.state_.item_ids)), np.float32)
-        _totals_at(self._totals(), moments, np.argsort(moments), relative, scores)
-        return scores
+        def work_out() -> Array:
+            scores = np.empty((len(moments), len(self.state_.item_ids)), np.float32)
+            _totals_at(self._totals(), moments, np.argsort(moments), relative, scores)
+            return scores
+
+        if len(moments) == 1 and moments[0] == len(self.state_):  # As in each single request to a service
+            return self.state_.until_next_row((self.rows_, self.targets, self.comebacks, relative), work_out)
+        return work_out()
 
     def score(self, histories: Histories) -> Array:
         """The trend just before each request; for one without a time, after the last row."""

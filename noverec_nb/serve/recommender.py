@@ -46,7 +46,7 @@ from .asking import askers_of, in_same_visit, plain_choice, requests_at, several
 from .served import Served
 from ..store.models import SavedModel
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #035cc01c
+# %% ../../nbs/15_serve/03_recommender.ipynb #788cc4ef
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
 _OBSERVED = -1  # In `Events.rows`: a row that came after the fit
@@ -146,6 +146,7 @@ class Recommender(Served):
             note(f"{lacking}, which will not be listed. Pass today's table to `refit`.")
         if pipeline is not self.pipeline:
             self._turned = {}
+            vars(self).pop("_titles", None)
         self._known = known
         self.pipeline = pipeline
         self._batch = None
@@ -234,9 +235,12 @@ class Recommender(Served):
         note_gaps(history_lengths, lists.lengths, pipeline.k, fallback)
         if components.item_rules is not None:
             note_unmet(components.item_rules.unmet(lists, pipeline.k))
-        titles = self._known.titles
-        frame = lists.to_frame()
-        return frame if titles is None else frame.assign(title=pd.array(titles[lists.items[lists.items >= 0]], TEXT))
+        return lists.to_frame(self._titles)
+
+    @cached_property
+    def _titles(self) -> Any:
+        """As a column of a table holds them."""
+        return None if self._known.titles is None else pd.array(self._known.titles, TEXT)
 
     def _from_batch(self, users: Any) -> pd.DataFrame | None:
         """The saved lists of these users, if they all have one."""
