@@ -225,14 +225,15 @@ def serve(
         served.append((lists, pick(relevance, places, 0).astype(np.float32)))
     return served
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #6384e912
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #bd7534fe
 def reranked(
     candidates: Lists, asked: Requests, reranker: Reranker | None, k: int, rules: ItemRules | None = None
 ) -> Lists:
     """`k` of each request's candidates. All go through together, since a re-ranker may need all the users."""
     rerankers = {} if reranker is None else {"own": reranker.fitted(asked)}
-    source = Candidates(scale=False)
     knobs = Knobs(method="own" if rerankers else None, diversity=None)
-    pipeline = Pipeline(source, Blend({"score": 1.0}), knobs, k, Components(rerankers=rerankers), whole_pool=True)
-    pool = source.pool_of(candidates, asked, rules)
-    return pipeline.rank(pool, pool.lists.scores, asked).lists
+    pipeline = Pipeline(Candidates(), Blend({"score": 1.0}), knobs, k, Components(rerankers=rerankers), whole_pool=True)
+    lists = candidates if rules is None else rules.admit(candidates, asked)
+    unread = np.zeros((len(lists), 0))  # No knob is turned, so nothing asks for the popularity or the histories.
+    pool = Pool(lists, ("score",), lists.scores[:, None], unread, unread, unread, np.zeros(len(lists), bool))
+    return pipeline.rank(pool, lists.scores, asked).lists
