@@ -93,11 +93,11 @@ def test_a_sliders_setting_goes_back_into_code_and_gives_the_list_on_screen(lab,
     source = "import noverec_nb as nr\nresult = nr.Result.load('run')\nexplorer = result.explore()\nexplorer"
     kernel = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(new_notebook(cells=[new_code_cell(source)], metadata={"kernelspec": kernel}), tmp_path / "own.ipynb")
-    with open_page(lab[0], height=1300) as (page, outside):
+    with open_page(lab[0], width=1366, height=768) as (page, outside):
         open_notebook(page, lab, "own.ipynb")
         assert page.evaluate("jupyterapp.commands.execute('notebook:run-all-cells')")
         listing, line = page.locator(".widget-html ol li"), page.locator(".widget-html code")
-        numbers = page.locator(".widget-html p", has_text="On validation")
+        numbers = page.locator(".widget-html", has_text="On validation")
         expect(listing).to_have_count(10, timeout=MOMENT)
         page.set_default_timeout(MOMENT)
         first_list = listing.all_inner_texts()
@@ -106,6 +106,11 @@ def test_a_sliders_setting_goes_back_into_code_and_gives_the_list_on_screen(lab,
         knobs = {name: value for name, value in blend_run.chosen.items() if name != "method"}
         assert in_kernel(page, "print(json.dumps(explorer.setting))") == knobs
 
+        for part in [numbers, listing.last, page.get_by_role("button", name="Reset")]:  # On a laptop, with no scrolling
+            expect(part).to_be_in_viewport(ratio=1)
+        page.screenshot(path=tmp_path / "explorer.png")
+
+        page.get_by_text("The signals").click()
         for name, place in {"diversity": 0.9, "itemknn signal": 0.15}.items():
             track = page.locator(".widget-slider", has_text=name).locator(".noUi-base")
             track.click(position={"x": place * track.bounding_box()["width"], "y": 1})
@@ -115,7 +120,6 @@ def test_a_sliders_setting_goes_back_into_code_and_gives_the_list_on_screen(lab,
         served = in_kernel(page, f"{line.inner_text()}\nprint(json.dumps({titles}))")
         expect(listing).to_have_text(served)
         assert served != first_list and "no guarantee" in page.inner_text(".jp-OutputArea")
-        page.screenshot(path=tmp_path / "explorer.png")
 
         page.get_by_role("button", name="Reset").click()
         expect(listing).to_have_text(first_list, timeout=MOMENT)

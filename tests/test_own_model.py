@@ -185,18 +185,18 @@ def test_a_model_is_the_reference_and_is_refitted_before_each_window(shop, tmp_p
     assert by_system["accurate"] == by_system["itemknn"]
 
     loaded = nr.Result.load(result.save(tmp_path / "run"))
-    for again in [loaded.recommender, lambda: nr.run(*shop, **loaded.info["options"])]:
+    for again in [lambda: loaded.recommender("discovery"), lambda: nr.run(*shop, **loaded.info["options"])]:
         with pytest.raises(nr.InputError, match="(?i)pass it again"):
             again()
     refused = noverec("run", "--config", tmp_path / "run" / "config.toml", "--out", tmp_path / "again")
     assert refused.exit_code == 2 and "`data` was a table in memory" in refused.stderr
     assert 'model = "<an object of the class Spy>"' in loaded.config
 
-    recommender = loaded.recommender(parts={"model": Spy()})
+    recommender = loaded.recommender("discovery", parts={"model": Spy()})
     with pytest.raises(nr.InputError, match="model was given as an object"):
         nr.Recommender.load(recommender.save(tmp_path / "model"))
     again = nr.Recommender.load(tmp_path / "model", parts={"model": Spy()})
-    assert again.recommend(history=[1, 2]).equals(result.recommender().recommend(history=[1, 2]))
+    assert again.recommend(history=[1, 2]).equals(result.recommender("discovery").recommend(history=[1, 2]))
 
 
 def test_a_model_that_indexes_by_user_is_refused_just_where_it_would_be_wrong(shop):

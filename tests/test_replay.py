@@ -282,10 +282,14 @@ def test_a_model_is_fitted_before_each_window_and_scores_each_request_once(visit
     assert len(scored) == requests + examples and len(pooled) == 2 * requests + examples and -1 in scored
 
 
-def test_serving_knows_the_situation(replayed):
+def test_serving_knows_the_situation(replayed, visits):
     recommender = replayed.recommender("accurate")
     new, same = (recommender.recommend(visit=visit) for visit in ["new", "same"])
-    assert recommender.recommend().equals(new) and not new["item_id"].equals(same["item_id"])
+    assert not new["item_id"].equals(same["item_id"])
+    last_rows = visits[0].groupby("user_id")["timestamp"].max()
+    still_here = new["user_id"].map(last_rows > last_rows.max() - 1800).astype(bool)
+    assert still_here.any() and not still_here.all()
+    assert recommender.recommend()["item_id"].equals(same["item_id"].where(still_here, new["item_id"]))
     with pytest.raises(nr.InputError, match="new, same"):
         recommender.recommend(visit="old")
 

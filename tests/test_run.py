@@ -109,7 +109,7 @@ def test_discovery_is_the_last_rung_that_passed(shop, budget):
     assert (test["worst_loss"][1 : len(words) + 1] < budget).tolist() == [word == "kept" for word in words]
     assert (result.verdict, chosen > 0) == (("kept", True) if budget else ("undecided", False))
     assert on(result, "test").loc["discovery"].equals(test.loc[chosen, on(result, "test").columns].astype(float))
-    goals = ["NoveltyPop@10", "ILD@10", "Coverage@10"]
+    goals = ["TailHits@10", "NoveltyPop@10", "ILD@10"]  # The reference covers this whole catalogue already.
     gain = on(result, "test").loc["discovery", goals] - on(result, "test").loc["accurate", goals]
     assert (gain > 0).all() if budget else (gain == 0).all()
     by_name = [result.recommender(name).recommend("u1") for name in [f"rung-{chosen}", "discovery", "rung-1"]]

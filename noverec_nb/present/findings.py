@@ -109,7 +109,7 @@ def users_for_online_test(
         return np.nan
     return rounded_up(((ndtri(0.975) + ndtri(0.8)) * np.hypot(*spreads) / gap) ** 2)
 
-# %% ../../nbs/16_present/01_findings.ipynb #fdeaee40
+# %% ../../nbs/16_present/01_findings.ipynb #a965967a
 @dataclass(frozen=True, eq=False)
 class Findings:
     """The numbers that decide what a run advises."""
@@ -212,7 +212,8 @@ class Findings:
         lead = self.lead
         if lead is None:
             return False
-        telling = self.run.certificate.verdict == "kept" or (lead.before > 0 and lead.high < self.budget * lead.after)
+        unseen = 3 / max(self.run.certificate.main.users, 1)
+        telling = self.run.certificate.verdict == "kept" or lead.high + unseen < self.budget * lead.after
         beaten = any(change.improves for change in self.changes(self.run.roles.chosen, self.rival))
         return lead.worsens or (telling and not beaten)
 

@@ -36,7 +36,7 @@ from .design import Design, make_design
 from .paper import HYBRID_SIGNALS, tune_hybrid, tune_mmr
 from .validation import Validation, note_sample, validations
 
-# %% ../../nbs/13_search/08_systems.ipynb #f4c86feb
+# %% ../../nbs/13_search/08_systems.ipynb #299294b0
 UNPRUNED_ITEMS = 20_000
 NEW_ITEMS = 0.2
 SIGNALS: dict[str, tuple[str, float]] = {
@@ -120,7 +120,7 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
         specs = {name: spec for name, spec in specs.items() if not get_scorer(spec).needs_time}
     if options.model is not None:
         specs = {name: spec for name, spec in specs.items() if any(name in each for each in SIMPLE.values())}
-    if design.split == "replay":
+    if design.split == "replay" and options.model is None:  # A model's setting is also served with no log to follow.
         specs[TAIL] = "stays-in-tail"
     if data.features is None:
         specs = {name: spec for name, spec in specs.items() if "content" not in name}
