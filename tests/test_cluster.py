@@ -4,9 +4,10 @@ import socket
 import subprocess
 import sys
 import time
+from unittest.mock import Mock
 
 import pytest
-from distributed import Client
+from distributed import Client, KilledWorker
 
 import noverec_nb as nr
 from noverec_nb.core.messages import on_progress
@@ -112,3 +113,12 @@ def test_a_lost_scheduler_gets_a_message(start):
     with pytest.raises(nr.InputError, match="scheduler was lost"), execution.on_cluster(client):
         with on_progress(lambda *step: start.scheduler.kill()):
             execution.spread(lambda seconds, job: time.sleep(seconds * job), 3, [0, 1, 1], "Waiting")
+
+
+def test_a_job_that_kills_every_worker_gets_a_message(monkeypatch):
+    def killed(*arguments):
+        raise KilledWorker("job", last_worker=None, allowed_failures=3)
+
+    monkeypatch.setattr(execution, "_on_workers", killed)
+    with execution.on_cluster(Mock(status="running")), pytest.raises(nr.InputError, match="killed every Dask worker"):
+        execution.spread(pow, 2, [1], "Fitting")

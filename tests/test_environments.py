@@ -26,7 +26,7 @@ INSTALLS = {
     "beside-rectools": f"{requirements()} rectools==0.19.0",
 }
 PYTEST = "-m pytest -q --disable-warnings --show-capture=no -o addopts= -p no:cacheprovider".split()
-FOR_TESTS = "pytest hypothesis ipywidgets implicit autograd pyversity"
+FOR_TESTS = "pytest hypothesis ipywidgets implicit autograd pyversity polars"
 
 
 def run_in(name, *arguments):

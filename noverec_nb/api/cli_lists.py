@@ -24,7 +24,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError, check_choice
 from ..present.terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/17_api/08_cli_lists.ipynb #7ac3f82f
+# %% ../../nbs/17_api/08_cli_lists.ipynb #0924ee7a
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -101,7 +101,7 @@ def _rerank_by_method(settings: dict[str, Any]) -> None:
 
 
 def _rerank_by_run(settings: dict[str, Any]) -> None:
-    from noverec_nb.data.attributes import is_table_name
+    from noverec_nb.data.given import is_table_name
     from noverec_nb.present.files import check_output, write_table
     from noverec_nb.serve.parts import is_folder, rerank_parts
     from noverec_nb.serve.settings import files_behind, open_model

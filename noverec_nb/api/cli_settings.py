@@ -16,7 +16,7 @@ import typer
 from ..core.messages import InputError
 from ..experiment.options import Declared, check_present, declared
 
-# %% ../../nbs/17_api/07_cli_settings.ipynb #281979f8
+# %% ../../nbs/17_api/07_cli_settings.ipynb #0ebc28bd
 Command = TypeVar("Command", bound=Callable[..., None])
 Config = Annotated[
     Path | None, typer.Option(metavar="FILE", help="A TOML file of options and [rules]. A flag wins over it.")
@@ -68,6 +68,6 @@ def settings_of(context: typer.Context, required: Iterable[str] = ()) -> dict[st
 
 def excluded(given: Any) -> list[Any]:
     """The ids that the values of `--exclude` stand for."""
-    from noverec_nb.data.attributes import item_ids_in
+    from noverec_nb.data.given import exclusions_in
 
-    return [item for each in (given if isinstance(given, list | tuple) else [given]) for item in item_ids_in(each)]
+    return [item for each in (given if isinstance(given, list | tuple) else [given]) for item in exclusions_in(each)]

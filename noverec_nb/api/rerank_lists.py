@@ -31,7 +31,7 @@ from ..rerank.names import get_reranker
 from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/17_api/03_rerank_lists.ipynb #2e86015a
+# %% ../../nbs/17_api/03_rerank_lists.ipynb #ac70be77
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given = pd.to_numeric(pd.Series(diversity), errors="coerce")
     users = candidates.user_ids[candidates.users]
@@ -88,6 +88,7 @@ def rerank(
     inputs.require(reranker.needs, type(reranker).__name__)
     if isinstance(diversity, Mapping | pd.Series):
         reranker = get_reranker(reranker, _for_each_user(diversity, lists))
+    rules.check_on(inputs.train.population)
     item_rules = rules.on(inputs.train.population) if rules else None
     lists = reranked(lists, inputs.train, reranker, k, item_rules)
     if short := np.count_nonzero(lists.lengths < k):
@@ -97,7 +98,7 @@ def rerank(
         note_unmet(item_rules.unmet(lists, k))
     return inputs.train.table(lists).infer_objects()
 
-# %% ../../nbs/17_api/03_rerank_lists.ipynb #b73da8cf
+# %% ../../nbs/17_api/03_rerank_lists.ipynb #f7818617
 def _shares(weights: Mapping[str, float] | Sequence[float] | None, names: list[str]) -> Array:
     given = pd.Series(1.0, names) if weights is None else pd.to_numeric(pd.Series(weights), errors="coerce")
     values = (given.reindex(names) if isinstance(weights, Mapping) else given).to_numpy(float)
@@ -140,7 +141,8 @@ def blend(
         check_count("k", k)
     inputs = gather(name_sources(recs, "recs"), columns=columns, dates=dates)
     shares = dict(zip(inputs.lists, _shares(weights, list(inputs.lists)), strict=True))
-    pool = _pooled(inputs.lists, inputs.train)
+    shares = {name: share for name, share in shares.items() if share}
+    pool = _pooled({name: inputs.lists[name] for name in shares}, inputs.train)
     # Rounding lets sums that are equal on paper tie.
     places, scores = top_k(Blend(shares).relevance(pool).round(12), k or pool.values.shape[2])
     items = pick(pool.lists.items, places, -1)

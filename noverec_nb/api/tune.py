@@ -36,7 +36,7 @@ from ..search.validation import Validation, note_sample, validations
 from ..serve.settings import to_serve
 from ..serve.tuned import TunedReranker
 
-# %% ../../nbs/17_api/06_tune.ipynb #56805733
+# %% ../../nbs/17_api/06_tune.ipynb #e3bfeaf2
 def _with_space(inputs: Gathered) -> Gathered:
     return replace(inputs, train=replace(inputs.train, population=inputs.train.population.with_space()))
 
@@ -61,6 +61,7 @@ def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> R
         inputs.require(needs, name)
     if candidates.items.shape[1] <= k:
         note(f"No user has more than {k} candidates, so only their order can change. Pass about {10 * k} a user.")
+    plan.components.recipe.rules.check_on(inputs.train.population)
     data = for_rules(inputs.train.population, plan.components.recipe.rules)
     protocol = _protocol(inputs, later, options.seed)
 

@@ -6,8 +6,9 @@
 __all__ = ['Array', 'Function', 'LEAN', 'Job', 'Answer', 'kernel', 'inner_kernel', 'subkernel', 'count_below', 'Csr',
            'add_product_row', 'one_blas_thread', 'in_parallel', 'over_rows']
 
-# %% ../../nbs/09_core/03_kernels.ipynb #b913251a
+# %% ../../nbs/09_core/03_kernels.ipynb #beb20813
 import hashlib
+import pickle
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,13 +22,14 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, register_jitable
 from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 
 from .messages import progress
 
-# %% ../../nbs/09_core/03_kernels.ipynb #fefaf3be
+# %% ../../nbs/09_core/03_kernels.ipynb #09942433
 Array = NDArray[Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -41,14 +43,27 @@ def _core_hash() -> str:
     return hashlib.sha256(code.encode()).hexdigest()[:10]
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """numba's cache, in which a file that was emptied or cut short counts as missing."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except (EOFError, pickle.UnpicklingError):
+            self.flush()
+            return None
+
+
 def kernel(function: Function, **options: Any) -> Function:
     """Compile `function` with numba. It releases the interpreter's lock, so threads can share the work."""
     options |= {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    if function.__module__.startswith("noverec_nb."):  # A cache written from a notebook's cell would go stale.
-        function.__qualname__ += f"_{_core_hash()}"
+    cached = function.__module__.startswith("noverec_nb.")  # A cache written from a notebook's cell would go stale.
+    function.__qualname__ += f"_{_core_hash()}" if cached else ""
+    compiled = numba.njit(**options)(function)
+    if cached:
         with suppress(RuntimeError):  # No folder is writable: compile in each process.
-            return cast(Function, numba.njit(cache=True, **options)(function))
-    return cast(Function, numba.njit(**options)(function))
+            compiled._cache = _Cache(function)
+    return cast(Function, compiled)
 
 
 # Merged into the caller, with no counting of references to arrays, which threads would fight over.
@@ -133,7 +148,7 @@ def add_product_row(left: Csr, right: Csr, row: int, total: Array) -> int:
         n_terms += last - first
     return n_terms
 
-# %% ../../nbs/09_core/03_kernels.ipynb #0e6c6b59
+# %% ../../nbs/09_core/03_kernels.ipynb #1695d551
 Job = TypeVar("Job")
 Answer = TypeVar("Answer")
 _job: ContextVar[threading.Event | None] = ContextVar("job", default=None)  # Inside a job; set by Ctrl-C
@@ -154,16 +169,22 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController()
 
 
+@cache
+def _per_thread() -> ThreadpoolController:
+    """The builds of BLAS whose limit holds only in the thread that sets it."""
+    return _blas().select(user_api="blas").select(threading_layer="openmp", internal_api="mkl")
+
+
 _limiting = threading.Lock()
 
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """A block in which BLAS has one thread. That holds for the whole process, so only one caller at a time sets it."""
+    """A block in which BLAS has one thread. Where that holds for the whole process, only one caller sets it."""
     with ExitStack() as stack:
-        if _limiting.acquire(blocking=False):
+        if first := _limiting.acquire(blocking=False):
             stack.callback(_limiting.release)
-            stack.enter_context(_blas().limit(limits=1, user_api="blas"))
+        stack.enter_context((_blas() if first else _per_thread()).limit(limits=1, user_api="blas"))
         yield
 
 
@@ -186,7 +207,7 @@ def in_parallel(
         return function(job)
 
     answers = []
-    threads = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS)
+    threads = ThreadPoolExecutor(numba.config.NUMBA_NUM_THREADS, initializer=lambda: _per_thread().limit(limits=1))
     with one_blas_thread():
         try:
             for future in [threads.submit(copy_context().run, work, job) for job in jobs]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/10_data/01_columns.ipynb #bf34928d
+# %% ../../nbs/10_data/01_columns.ipynb #c84f9823
 def _id_names(role: str, nouns: str, others: str) -> list[str]:
     """The role's own names, then names of ids, then bare nouns."""
     ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
@@ -21,8 +21,13 @@ def _id_names(role: str, nouns: str, others: str) -> list[str]:
 COUNTS = (
     "weight plays playcount count counts listens listencount clicks views hours hoursplayed playtime minutes watchtime"
 ).split()
+_VISITS = "sessionid session visitid gasessionid anonymousid userpseudoid cookieid".split()
 USUAL = {
-    "user_id": _id_names("user", "customer client member visitor listener reviewer account", "uid username"),
+    "user_id": [
+        *_id_names("user", "customer client member visitor listener reviewer account", "uid username"),
+        *_VISITS,
+    ],
+    "visit": [*_VISITS, "visitorid"],
     "item_id": _id_names(
         "item",
         "movie product stock article track song artist book film anime game video business",
@@ -39,7 +44,7 @@ USUAL = {
         "timestamp datetime unixtime unixreviewtime eventtime eventtimestamp timestampms ts createdat ratedat "
         "playedat purchasedat invoicedate orderdate purchasedate transactiondate eventdate date time"
     ).split(),
-    "score": "score scores prediction pred predictedrating est probability relevance rating".split(),
+    "score": "score scores prediction pred ypred yhat predictedrating est probability relevance rating".split(),
     "distance": "distance distances dist cosinedistance euclideandistance l2distance".split(),
     "rank": "rank ranking position pos".split(),
     "system": "system model algorithm".split(),

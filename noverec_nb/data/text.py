@@ -26,7 +26,7 @@ from ..core.ids import TEXT
 from ..core.messages import InputError, counted, note
 from .columns import USUAL, match_roles, plain
 
-# %% ../../nbs/10_data/02_text.ipynb #4b4110a5
+# %% ../../nbs/10_data/02_text.ipynb #70a7ff58
 MAX_LINE = 8_000_000  # Bytes
 
 
@@ -37,9 +37,10 @@ def decoded(data: bytes, name: str) -> tuple[bytes, str]:
         # Ids are not prose, so how messy a reading looks must not count: valid UTF-8 is UTF-8.
         matches = charset_normalizer.from_bytes(data, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=np.inf)
         match = min(matches, key=lambda match: match.encoding == "cp1252", default=None)
-        data, encoding = (b"\0", "") if match is None else (str(match).encode(), match.encoding)
-    if b"\0" in data[:64]:
-        raise InputError(f"{name} is not text in UTF-8, UTF-16 or Latin-1. Save it as CSV in UTF-8, xlsx or Parquet.")
+        data, encoding = (data, "") if match is None else (str(match).encode(), match.encoding)
+    if not encoding or data[:64].count(0) > 2:  # One or two are a fault in a cell, and are told as such.
+        cause = f"it has NUL bytes from byte {data.index(0) + 1} on" if 0 in data[:64] else "its encoding is unknown"
+        raise InputError(f"{name} is not text: {cause}. Save it as CSV in UTF-8, xlsx or Parquet.")
     if b"\r" in data:
         data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     for start in range(0, len(data) - MAX_LINE, MAX_LINE):
@@ -147,7 +148,7 @@ def _swallowing(frame: pd.DataFrame, delimiter: str) -> int | None:
         found += list(long.index[separators >= long.str.count("\n") * (frame.shape[1] - 1)][:1])
     return min(found, default=None)
 
-# %% ../../nbs/10_data/02_text.ipynb #a64620d1
+# %% ../../nbs/10_data/02_text.ipynb #8e6e40d8
 def _parse(body: bytes, delimiter: str, width: int, quoted: bool, on_uneven: Any = None) -> pd.DataFrame:
     names = [str(column) for column in range(width)]
     dialect = {"delimiter": delimiter, "quote_char": quoted and '"', "newlines_in_values": quoted}
@@ -248,8 +249,8 @@ def text_cells(data: bytes, name: str, chosen: Mapping[str, str]) -> Cells:
     if not re.search(r"\w", "".join(lines)):
         return Cells(pd.DataFrame())
     at, delimiter, headed = _find_header(lines, chosen)
-    if above := [line for line in lines[:at] if re.search(r"\w", line)]:
-        note(f"{name}: left out {counted(len(above), 'line')} above the table, from {above[0].strip()[:40]!r} on.")
+    if above := sum(bool(re.search(r"\w", line)) for line in lines[:at]):  # They may name a person: never quote them.
+        note(f"{name}: left out {counted(above, 'line')} above the table, which starts on line {at + 1}.")
     names = _cells(lines[at].strip(" "), delimiter)
     names = names if headed else [str(column + 1) for column in range(len(names))]
     body = data[sum(map(len, head[: at + headed])) :] or b"\n"

@@ -19,7 +19,7 @@ from uuid import uuid4
 from ..core.kernels import Answer, Job, in_parallel
 from ..core.messages import InputError, needs_extra, progress
 
-# %% ../../nbs/12_experiment/04_execution.ipynb #80951718
+# %% ../../nbs/12_experiment/04_execution.ipynb #f2cb6c8a
 Shared = TypeVar("Shared")
 CONNECT_SECONDS = 4
 WORKER_SECONDS = 30
@@ -70,8 +70,12 @@ def spread(
     try:
         return _on_workers(cluster, function, shared, jobs, task)
     except Exception as error:
+        from distributed import KilledWorker
         from distributed.comm import CommClosedError
 
+        if isinstance(error, KilledWorker):
+            remedy = "Give the workers more memory or fewer threads, and see their logs"
+            raise InputError(f"{task}: one job killed every Dask worker that took it. {remedy}.") from error
         if cluster.client.status == "running" and not isinstance(error, CancelledError | CommClosedError):
             raise
         raise InputError("The Dask scheduler was lost. Start it again, or run without a cluster.") from error

@@ -6,7 +6,7 @@
 __all__ = ['GROUPS', 'head_items', 'ARP', 'APLT', 'TailCoverage', 'profile_mean', 'user_groups', 'group_means', 'DeltaGAP',
            'GroupGap', 'ProviderGini', 'ProviderDisparity']
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #b4cf2308
+# %% ../../nbs/04_metrics/10_fairness.ipynb #b8e5e19c
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -20,9 +20,9 @@ from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, counted, note
 from ..core.requests import Train
+from ..data.cells import read_ids
 from ..data.files import Input, open_table
 from ..data.tables import find_columns
-from ..data.values import read_ids
 from .accuracy import NDCG
 from .catalogue import exposure, gini
 from .novelty import Discounted, ExpectedNovelty

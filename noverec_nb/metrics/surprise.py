@@ -6,7 +6,7 @@
 __all__ = ['rank_in', 'unexpected', 'Unexpectedness', 'Serendipity', 'earlier_ranks', 'TemporalDiversity', 'TemporalNovelty',
            'ETD']
 
-# %% ../../nbs/04_metrics/09_surprise.ipynb #723e33e1
+# %% ../../nbs/04_metrics/09_surprise.ipynb #47611d58
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,9 +20,10 @@ from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, counted, note
 from ..core.requests import Train
+from ..data.cells import read_ids
 from ..data.files import Input, open_table
 from ..data.tables import find_columns
-from ..data.values import read_ids, read_numbers
+from ..data.values import read_numbers
 from .novelty import ExpectedNovelty, rank_discount
 
 # %% ../../nbs/04_metrics/09_surprise.ipynb #f5fe5b5f

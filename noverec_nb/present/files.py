@@ -5,22 +5,21 @@
 # %% auto #0
 __all__ = ['csv_text', 'check_output', 'write_table']
 
-# %% ../../nbs/16_present/13_files.ipynb #1654c830
+# %% ../../nbs/16_present/13_files.ipynb #a5abc39a
 import os
 import re
 import shutil
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pandas as pd
 
 from ..core.ids import TEXT
 from ..core.messages import InputError, counted
-from ..data.values import id_in_csv
+from ..data.cells import id_in_csv
 from .terminal import printable
-from ..store.folders import check_writable, numbered_beside
+from ..store.folders import check_writable, numbered_beside, scratch_in
 
 # %% ../../nbs/16_present/13_files.ipynb #fde397a0
 _FORMULA = r"\s*[=+\-@]|[\t\r]"
@@ -65,7 +64,7 @@ def _write_xlsx(frame: pd.DataFrame, path: Path) -> None:
         sheet.append([cell(value) for value in row])
     book.save(path)
 
-# %% ../../nbs/16_present/13_files.ipynb #61837315
+# %% ../../nbs/16_present/13_files.ipynb #0701f525
 def _is_part(path: str | os.PathLike[str], folder: Path) -> bool:
     """Would `path` be read as a part of the data in `folder`?"""
     named = re.match(r"(?i)part|ratings|interactions|movies|items|.*[0-9]\.parquet", Path(path).name)
@@ -98,7 +97,7 @@ def write_table(
     target = Path(path).resolve()
     suffix = Path(path).suffix.lower()
     target.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".noverec-", dir=target.parent) as folder:
+    with scratch_in(target.parent) as folder:
         draft = Path(folder, "table")
         if suffix == ".csv":
             draft.write_text(csv_text(frame), encoding="utf-8", newline="")

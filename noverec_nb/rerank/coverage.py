@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GenreCoverage', 'DUM', 'ItemCoverage', 'NeighbourCoverage', 'Submodular']
 
-# %% ../../nbs/05_rerank/09_coverage.ipynb #efd75871
+# %% ../../nbs/05_rerank/09_coverage.ipynb #e38bd01a
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,9 +16,10 @@ from ..core.kernels import Array, count_below, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, check_share
 from ..core.requests import Train
+from ..core.scaling import standardise
 from ..core.similarity import Space, similarities
 from ..metrics.genres import genre_flags, genre_totals
-from .greedy import Greedy, Trace, standardise
+from .greedy import Greedy, Trace
 from .intents import ByGenre, Genres, add_up_genres, tastes
 from .shared import item_names, need_space, phrase
 from ..scorers.neighbours import UserKNN

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['genre_names', 'Genres', 'ByGenre', 'add_up_genres', 'tastes', 'XQuAD', 'IASelect', 'RxQuAD', 'PM2']
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #74c577f7
+# %% ../../nbs/05_rerank/06_intents.ipynb #b5d7f590
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -16,8 +16,9 @@ from ..core.kernels import Array, inner_kernel
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_share, note
 from ..core.requests import Train
+from ..core.scaling import stretch
 from ..metrics.genres import by_blocks, genre_chances, genre_flags, genre_shares
-from .greedy import Greedy, Trace, stretch
+from .greedy import Greedy, Trace
 from .shared import phrase
 
 # %% ../../nbs/05_rerank/06_intents.ipynb #0a455687

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pointwise', 'Novelty']
 
-# %% ../../nbs/05_rerank/05_novelty.ipynb #a8ca8194
+# %% ../../nbs/05_rerank/05_novelty.ipynb #e8adfa75
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,10 +16,11 @@ from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import check_choice
 from ..core.requests import Train
+from ..core.scaling import standardise
 from ..metrics.diversity import list_distance, profile_distance
 from ..metrics.novelty import free_discovery, inverse_popularity, popularity_complement
 from ..metrics.repeats import had_before
-from .greedy import Greedy, Trace, standardise
+from .greedy import Greedy, Trace
 from .shared import need_space, phrase
 
 # %% ../../nbs/05_rerank/05_novelty.ipynb #5e85e6df

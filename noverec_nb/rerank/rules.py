@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rules', 'for_rules', 'ItemRules', 'note_unmet', 'InOrder']
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #5a500067
+# %% ../../nbs/05_rerank/12_rules.ipynb #03bdeb44
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
@@ -18,18 +18,19 @@ import pandas as pd
 from scipy import sparse
 
 from ..core.dataset import Dataset
-from ..core.ids import find
+from ..core.ids import Lookup, as_id, find
 from ..core.interfaces import Reranker
 from ..core.kernels import Array, kernel
 from ..core.limits import Limits
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, counted, note
 from ..core.requests import Train
-from ..data.attributes import cells_of, column_of, flagged, item_ids_in, long_table, values_of
+from ..data.attributes import cells_of, check_value, column_of, flagged, long_table, values_of
 from ..data.features import column_names
+from ..data.given import check_exclusions, exclusions_in
 from .greedy import Greedy
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #209515fb
+# %% ../../nbs/05_rerank/12_rules.ipynb #debf938b
 @dataclass(frozen=True)
 class Rules:
     """What every list must keep to."""
@@ -40,14 +41,14 @@ class Rules:
     pin: Mapping[Hashable, int] = field(default_factory=dict)  # By item: its rank, from 1
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "exclude", tuple(sorted(item_ids_in(self.exclude), key=str)))
+        object.__setattr__(self, "exclude", tuple(sorted(exclusions_in(self.exclude), key=str)))
         for rule, example, least in [("at_most", "brand", 0), ("at_least", "is_new", 0), ("pin", "an item id", 1)]:
             given = getattr(self, rule)
             if not isinstance(given, Mapping):
                 raise InputError(f"`{rule}` is {given!r}. Pass a mapping, such as {{{example!r}: 1}}.")
             for key, number in given.items():
                 check_count(f"{rule}[{key!r}]", number, least)
-            object.__setattr__(self, rule, dict(given))
+            object.__setattr__(self, rule, {as_id(key): number for key, number in given.items()})
         if len(set(self.pin.values())) < len(self.pin):
             raise InputError("Two items are pinned at the same rank. Give each a rank of its own.")
 
@@ -86,13 +87,27 @@ class Rules:
         for reranker in rerankers if self.limiting else []:
             reranker.check_limits()
 
+    def check_on(self, data: Dataset) -> None:
+        """Refuse a rule that matches nothing in `data`."""
+        if self.exclude:
+            check_exclusions(list(self.exclude), Lookup(data.item_ids))  # type: ignore[arg-type]
+        for name in [*self.at_most, *self.at_least]:
+            check_value(data, name)
+        for item in [item for item in self.pin if find(data.item_ids, [item])[0] < 0]:
+            raise InputError(f"The pinned item {item!r} is in no table. Check its id, or add it to the items table.")
+
+    def check_newer(self, older: Dataset, newer: Dataset) -> None:
+        """Refuse a newer items table that keeps a limit's items but not its value, which would lift the limit."""
+        for name in self.at_most:
+            still_there = find(newer.item_ids, older.item_ids[values_of(older, name).sum(axis=1) > 0])
+            if newer.catalogue[still_there[still_there >= 0]].any():
+                check_value(newer, name)
+
     def on(self, data: Dataset) -> "ItemRules":
         """The rules for the item codes of `data`."""
         excluded = np.zeros(data.n_items, bool)
         codes = find(data.item_ids, list(self.exclude))  # type: ignore[arg-type]
         excluded[codes[codes >= 0]] = True
-        if len(codes) and not excluded.any():
-            note(f"No excluded item, such as {next(iter(self.exclude))!r}, is known. Check that these are item ids.")  # type: ignore[arg-type]
         for name in [name for name, most in self.at_most.items() if most == 0]:
             excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)

@@ -146,7 +146,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/13_search/08_systems.ipynb #46238af4
+# %% ../../nbs/13_search/08_systems.ipynb #b638eb97
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -262,7 +262,8 @@ def _strength_helps(plan: Plan, choices: Choices) -> bool | None:
 def run_experiment(data: Dataset, options: Options) -> Run:
     """Divide the log, choose on validation, and climb the ladder on test. `data` has the meaning of the options."""
     options = options_for(data, options)
-    checked, named_users = without_bots(for_rules(data, Rules.of(options.rules)), options.keep_bots)
+    (rules := Rules.of(options.rules)).check_on(data)
+    checked, named_users = without_bots(for_rules(data, rules), options.keep_bots)
     note_oddities(checked)
     design = make_design(checked, options)
     plan = _plan(design, options)

@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['ROWS_AT_ONCE', 'LISTS', 'Piece', 'is_folder', 'pieces_of', 'rerank_parts', 'read_parts']
 
-# %% ../../nbs/15_serve/06_parts.ipynb #fde0286b
+# %% ../../nbs/15_serve/06_parts.ipynb #bac76727
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
+from itertools import compress
 from os import PathLike
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -23,21 +23,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..core.bars import long_call
-from ..core.ids import TEXT, encode, hash_ids
+from ..core.ids import TEXT, encode, find, hash_ids
 from ..core.kernels import Array
 from ..core.messages import InputError, collect_notes, counted, note
-from ..data.attributes import item_ids_in
+from ..data.cells import read_ids
 from ..data.columns import ColumnSpec, match_roles, parse_columns, plain
 from ..data.files import Input, Table, arrow_table, is_file, is_parquet, parts_in
 from ..data.gather import Gathered, gather
-from ..data.ranked import Packed
+from ..data.given import exclusions_in
+from ..data.ranked import Packed, read_ranked
 from ..data.tables import find_columns, open_tables
-from ..data.values import read_ids
 from ..experiment.execution import on_cluster, spread
 from .tuned import TunedReranker, note_counts
-from ..store.folders import Folder
+from ..store.folders import Folder, scratch_in
 
-# %% ../../nbs/15_serve/06_parts.ipynb #74f0b8c4
+# %% ../../nbs/15_serve/06_parts.ipynb #26be5e15
 ROWS_AT_ONCE = 4_000_000
 _ROLES = ["user_id", "item_id", "score", "distance", "rank", "system", "timestamp"]
 
@@ -111,11 +111,14 @@ def pieces_of(folder: Input, columns: ColumnSpec) -> list[Piece]:
     return [part._replace(number=number, of=n) for part, n in zip(parts, shares, strict=True) for number in range(n)]
 
 
-def _read(piece: Piece, chosen: Mapping[str, str]) -> Table:
+def _read(piece: Piece, chosen: Mapping[str, str], dates: str | None) -> Table:
     with _opened(piece) as file:
         names = file.schema_arrow.names
         user = _user_column(file, piece, chosen)
         wanted = [names[at] for at in sorted(match_roles(names, _ROLES, chosen).values())]
+        if len(wanted) < len(names):  # The other columns are read for the first rows only, to see if they matter.
+            with collect_notes(quiet=True):
+                read_ranked(arrow_table(pa.table(next(file.iter_batches())), piece.name), chosen, dates)
         if piece.of == 1:
             return arrow_table(file.read(wanted), piece.name)
         batches = []
@@ -134,7 +137,7 @@ def _read(piece: Piece, chosen: Mapping[str, str]) -> Table:
 def _gathered(piece: Piece, columns: ColumnSpec, dates: str | None, depth: int | None = None) -> Gathered | None:
     """The lists of a piece; None if it has none. Names in `columns` may be those of other tables."""
     chosen = parse_columns(columns)
-    table = _read(piece, chosen)
+    table = _read(piece, chosen, dates)
     own = {role: name for role, name in chosen.items() if not name or plain(name) in map(plain, table.frame.columns)}
     return None if table.frame.empty else gather({piece.name: table}, columns=own, dates=dates, depth=depth)
 
@@ -152,7 +155,7 @@ def _note_once(notes: Iterable[tuple[Piece, Sequence[str]]]) -> None:
     for first, *others in kinds.values():
         note(first + (f" Likewise in {counted(len(others), 'more part')}." if others else ""))
 
-# %% ../../nbs/15_serve/06_parts.ipynb #6b74c817
+# %% ../../nbs/15_serve/06_parts.ipynb #ef03b7b4
 LISTS = Folder("folder of lists", "_noverec.json", format=1, maker="`noverec rerank`")
 
 
@@ -164,19 +167,23 @@ class _Job(NamedTuple):
     folders: tuple[Path, Path] | None  # For the finished parts, and for those being written
 
 
-def _rerank(job: _Job, numbered: tuple[int, Piece]) -> tuple[pd.DataFrame | None, Counter[str], list[str]]:
+def _rerank(
+    job: _Job, numbered: tuple[int, Piece]
+) -> tuple[pd.DataFrame | None, Counter[str], list[str], set[Hashable]]:
+    """A piece's lists unless they are written, its counts and notes, and the exclusions among its candidates."""
     number, piece = numbered
     with collect_notes(quiet=True) as notes:
         if (inputs := _gathered(piece, job.columns, job.dates)) is None:
-            return None, Counter(), notes
+            return None, Counter(), notes, set()
         lists, counts = job.reranker.ranked(inputs.only_lists(), inputs.train, job.exclude)
+    met = set(compress(job.exclude, find(inputs.train.item_ids, job.exclude) >= 0))
     if job.folders is None:
-        return lists, counts, notes
+        return lists, counts, notes, met
     finished, scratch = job.folders
     draft = scratch / uuid4().hex
     lists.astype({name: TEXT for name in lists if lists[name].dtype == object}).to_parquet(draft, index=False)
     draft.replace(finished / f"part-{number:05d}.parquet")
-    return None, counts, notes
+    return None, counts, notes, met
 
 
 @long_call("Re-ranking")
@@ -194,7 +201,7 @@ def rerank_parts(
     if not is_folder(candidates):
         raise InputError(f"{candidates} is not a folder of Parquet parts. Pass one, or use `reranker.apply`.")
     source = Path(candidates).expanduser().resolve()
-    excluded = item_ids_in(exclude)
+    excluded = exclusions_in(exclude)
     if out is not None and (
         source.is_relative_to(target := LISTS.check_destination(out)) or target.is_relative_to(source)
     ):
@@ -202,11 +209,12 @@ def rerank_parts(
     with on_cluster(client), nullcontext() if out is None else LISTS.replacing(out) as draft:
         pieces = pieces_of(source, columns)
         open_tables({}, columns, _column_names(pieces))  # Refuses a name in `columns` that the parts lack.
-        with nullcontext() if draft is None else TemporaryDirectory(dir=draft.parent) as scratch:
+        with nullcontext() if draft is None else scratch_in(draft.parent) as scratch:
             job = _Job(reranker, excluded, columns, dates, None if draft is None else (draft, Path(str(scratch))))
-            tables, counts, notes = zip(
+            tables, counts, notes, met = zip(
                 *spread(_rerank, job, list(enumerate(pieces)), "Re-ranking", large=True), strict=True
             )
+        reranker.check_exclusions(excluded, lambda: list(set().union(*met)))
         if draft is not None:
             LISTS.seal(draft, {"format": LISTS.format, "versions": {"noverec_nb": version("noverec_nb")}})
     _note_once(zip(pieces, notes, strict=True))

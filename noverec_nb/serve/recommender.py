@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BATCH_SCORES', 'Recommender']
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #686af647
+# %% ../../nbs/15_serve/03_recommender.ipynb #665573f2
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,16 +21,16 @@ from fasteners import ReaderWriterLock
 from ..core.bars import long_call
 from ..core.dataset import Dataset, runs_of
 from ..core.events import Events
-from ..core.ids import TEXT, Lookup, find, like
+from ..core.ids import TEXT, Lookup, as_id, find, like
 from ..core.kernels import Array, in_parallel
 from ..core.lists import Lists, stack, top_k
 from ..core.messages import InputError, check_choice, check_count, collect_notes, counted, note
 from ..core.requests import Requests
 from ..core.similarity import similarities
 from ..core.state import State
-from ..data.attributes import item_ids_in
 from ..data.columns import ColumnSpec
 from ..data.files import Input, NoRows
+from ..data.given import check_exclusions, exclusions_in, ids_in
 from ..data.newer import as_before, conformed, in_id_order
 from ..data.read import read_tables
 from ..data.refresh import LIVE, in_words, period_in
@@ -42,11 +42,11 @@ from ..pipeline.reasons import explained
 from ..rerank.rules import InOrder, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
 from ..search.checks import left_out, without_bots
-from .asking import askers_of, in_same_visit, plain_choice, requests_at, several, time_of, with_clicks
+from .asking import askers_of, in_same_visit, plain_choice, requests_at, time_of, with_clicks
 from .served import Served
 from ..store.models import SavedModel
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #788cc4ef
+# %% ../../nbs/15_serve/03_recommender.ipynb #43f64f75
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
 _OBSERVED = -1  # In `Events.rows`: a row that came after the fit
@@ -191,7 +191,7 @@ class Recommender(Served):
     def _requests(self, users: Any, history: Any = None, visit: str | None = None, at: Any = None) -> Requests:
         state = self.state
         if users is not None:
-            user_ids, askers = askers_of(several(users), self._users, self.data.name)
+            user_ids, askers = askers_of(users, self._users, self.data.name)
         elif history is not None:
             user_ids = _NEW
             askers = np.array([-1])
@@ -206,7 +206,7 @@ class Recommender(Served):
             if len(asked) != 1:
                 raise InputError(f"A `history` is that of one user, and {len(asked)} were given. Pass one, or none.")
             _ = self._serves_new_users
-            asked = with_clicks(asked, several(history), self._items, replace(self._plain_choice, timestamps=latest))
+            asked = with_clicks(asked, history, self._items, replace(self._plain_choice, timestamps=latest))
         if visit == "same" or (visit is None and history is not None):
             return in_same_visit(asked, latest)
         return asked if visit is None and self.refresh == LIVE else asked.for_new_visits()
@@ -225,7 +225,7 @@ class Recommender(Served):
     def lists(self, users: Array) -> Lists:
         """The lists of the users with these codes."""
         with self._lock.read_lock():
-            asked = self._requests(self._users.ids[users])
+            asked = self._requests(self._users.ids[users].tolist())
             lists = self._lists(asked, self._groups(asked, lambda pipeline: pipeline))
             return replace(lists, users=asked.askers, user_ids=self._users.ids)
 
@@ -244,7 +244,7 @@ class Recommender(Served):
 
     def _from_batch(self, users: Any) -> pd.DataFrame | None:
         """The saved lists of these users, if they all have one."""
-        if self._batch is None or users is None or not (codes := self._users(several(users))) or -1 in codes:
+        if self._batch is None or users is None or not (codes := self._users(users)) or -1 in codes:
             return None
         rows = np.array(list(dict.fromkeys(codes)))
         lists = Lists(rows, self._batch["items"][rows], self._batch["scores"][rows], self._users.ids, self._items.ids)
@@ -274,13 +274,14 @@ class Recommender(Served):
         if visit is not None:
             check_choice("visit", visit, ["new", "same"])
         self._note_departures(k, history, visit)
-        users = users if users is None else several(users)
-        excluded = item_ids_in(exclude)
+        users = users if users is None else ids_in(users, "users", "user_id")
+        excluded = [] if exclude is None else exclusions_in(exclude)
         plain = k == self.pipeline.k and not (excluded or explain or visit) and history is None and at is None
         with self._lock.read_lock():
             if plain and (frame := self._from_batch(users)) is not None:
                 return frame
             asked = self._requests(users, history, visit, at)
+            check_exclusions(excluded, self._items)
             codes = self._items(excluded)
             groups = self._groups(asked, lambda pipeline: pipeline.with_length(k).excluding(codes, asked.n_items))
             frame = self._table(self._lists(asked, groups), asked.activity, groups[0][0])
@@ -297,9 +298,11 @@ class Recommender(Served):
     ) -> pd.DataFrame:
         """The items that are most like one item, as `item_id, score, rank`, with `title` if there are titles."""
         check_count("k", k)
+        excluded = exclusions_in(exclude)
         with self._lock.read_lock():
             data = self._known
-            code, *gone = self._items([item, *item_ids_in(exclude)])
+            check_exclusions(excluded, self._items)
+            code, *gone = self._items([as_id(item), *excluded])
             rules = self.pipeline.excluding([code, *gone], data.n_items).components.item_rules
         if code < 0:
             raise InputError(f"{data.name} has no item {item!r}. Pass one item id, such as {str(data.item_ids[0])!r}.")

@@ -27,7 +27,7 @@ from ..pipeline.pipeline import Pipeline
 from ..store.fitted import FITTED, read_fitted, write_fitted
 from ..store.models import SavedModel, read_model, stamp_of, write_model
 
-# %% ../../nbs/15_serve/01_served.ipynb #876ab678
+# %% ../../nbs/15_serve/01_served.ipynb #2060e82b
 def assembled(setting: Pipeline, recipe: Recipe, objects: Mapping[str, Any] | None) -> Pipeline:
     """A saved setting with the components that it needs, unfitted."""
     return replace(setting, components=recipe.only(setting.source.scorers, [setting.knobs.method]).make(objects))
@@ -126,7 +126,14 @@ class Served:
         dates: str | None = None,  # As for `read`
     ) -> Self:
         """A new model with the same settings, fitted on all that this one knows and on newer rows."""
-        return type(self)(self.unfitted, *self.log_for(self.log, self.terms, data, items, columns, dates))
+        return self.refitted(self.unfitted, self.log, self.terms, data, items, columns, dates)
+
+    @classmethod
+    def refitted(cls, pipeline: Pipeline, log: Dataset, terms: Terms, *newer: Any) -> Self:
+        """Fit `pipeline` on what `log_for` gives."""
+        data, terms = cls.log_for(log, terms, *newer)
+        pipeline.components.recipe.rules.check_newer(log, data)
+        return cls.of(pipeline, data, terms)
 
     def _fitted(self, components: Components) -> dict[str, Any]:
         """By key, all that takes long to work out from the data."""

@@ -127,7 +127,7 @@ def suited(kind: type[Served], run: Setup) -> Setup:
     default = run.default if run.default in systems else run.roles.chosen
     return replace(run, systems=systems, default=default, recipe=replace(run.recipe, signals={}, fresh_distances=False))
 
-# %% ../../nbs/15_serve/05_settings.ipynb #8d7109b8
+# %% ../../nbs/15_serve/05_settings.ipynb #332726e9
 Model = TypeVar("Model", bound=Served)
 
 
@@ -159,5 +159,5 @@ def open_model(
     run = read_setup(folder)
     pipeline, terms = to_serve(suited(kind, run), system)
     if newer is not None:
-        return kind.of(pipeline, *kind.log_for(run.data, terms, *newer))
+        return kind.refitted(pipeline, run.data, terms, *newer)
     return kind.kept_in(folder, pipeline, run.data, terms)

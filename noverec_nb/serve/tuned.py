@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['note_counts', 'TunedReranker']
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #14e17a45
+# %% ../../nbs/15_serve/04_tuned.ipynb #d7645b55
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -18,18 +18,17 @@ import pandas as pd
 
 from ..core.bars import long_call
 from ..core.dataset import Dataset
-from ..core.events import Events
-from ..core.ids import Lookup, encode, find, like, spelling
+from ..core.events import Events, in_unit
+from ..core.ids import Lookup, as_id, encode, find, like, spelling
 from ..core.kernels import Array, in_parallel, kernel
 from ..core.lists import Lists, pick, stack
 from ..core.meaning import Meaning
 from ..core.messages import InputError, collect_notes, counted, note
 from ..core.requests import Requests, requests_of
-from ..data.attributes import item_ids_in
 from ..data.columns import ColumnSpec
 from ..data.files import Input
 from ..data.gather import gather, name_sources
-from ..data.newer import in_unit
+from ..data.given import candidates_in, check_exclusions, exclusions_in
 from ..data.ranked import LOWEST
 from ..data.values import show_time
 from ..experiment.certificate import Conditions
@@ -41,7 +40,7 @@ from ..rerank.rules import ItemRules, note_unmet
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #a5c7c1f2
+# %% ../../nbs/15_serve/04_tuned.ipynb #e4e9b8ee
 def _spare(ids: pd.Index) -> pd.Index:
     return pd.Index([ids.to_numpy().min(initial=0) - 1 if ids.dtype.kind == "i" else ""])
 
@@ -76,16 +75,9 @@ def _all_usable(values: Array) -> bool:
     return True
 
 
-def _as_scores(scores: Any, n: int) -> Array:
-    try:
-        values = -np.arange(n, dtype=float) if scores is None else np.asarray(scores, float)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"`scores` are not all numbers: {error}.") from None
-    if values.shape != (n,):
-        raise InputError(f"There are {counted(n, 'item id')} but scores of shape {values.shape}. Give one for each.")
-    if not _all_usable(values):
+def _check_scores(scores: Array) -> None:
+    if not _all_usable(scores):
         raise InputError("A score is NaN or infinite. Leave that candidate out.")
-    return values
 
 
 def _without(candidates: Lists, ids: Sequence[Hashable]) -> Lists:
@@ -151,6 +143,14 @@ class TunedReranker(Served):
     def _rules(self, exclude: Sequence[Hashable]) -> ItemRules | None:
         return self.pipeline.excluding(self._items(exclude), self.fitted_on.n_items).components.item_rules
 
+    def _all_unknown(self, example: Hashable) -> InputError:
+        examples = f"they have ids like {str(example)!r}, not like {str(self._items.as_typed[0])!r}"
+        return InputError(f"No candidate is a known item: {examples}. Use the same ids, or `refit` with today's items.")
+
+    def check_exclusions(self, excluded: Sequence[Hashable], candidates: Callable[[], Sequence[Hashable]]) -> None:
+        """Refuse an exclusion that is neither a known item nor among the candidates, and cannot be meant."""
+        check_exclusions(excluded, self._items, candidates)
+
     def _in_own_codes(self, candidates: Lists, asking: Requests) -> tuple[Lists, Requests]:
         """The candidates in the codes of `fitted_on`, and the histories that go with them."""
         data = self.data
@@ -158,7 +158,10 @@ class TunedReranker(Served):
         users = find(data.user_ids, candidates.user_ids[candidates.users]) % len(asked)
         items = candidates.lookup(find(data.item_ids, candidates.item_ids) % asked.n_items, -1).astype(np.int32)
         if asking.asked_at is not None:
-            asked = requests_of(self.fitted_on, users, asking.asked_at[candidates.users])
+            times = asking.asked_at[candidates.users]
+            asked = requests_of(
+                self.fitted_on, users, times if data.timestamps is None else in_unit(times, data.timestamps)
+            )
             users = np.arange(len(users))
         return Lists(users, items, candidates.scores, asked.user_ids, asked.item_ids), asked
 
@@ -177,6 +180,8 @@ class TunedReranker(Served):
         self, candidates: Lists, asking: Requests, exclude: Sequence[Hashable] = ()
     ) -> tuple[pd.DataFrame, Counter[str]]:
         """The table that `apply` gives, for candidates that `gather` has read; and counts for `note_counts`."""
+        if (find(self.data.item_ids, candidates.item_ids) < 0).all():
+            raise self._all_unknown(candidates.item_ids[0])
         pipeline = self.pipeline
         rules = self._rules(exclude)
         unscored = self._lack_scores(candidates.scores)
@@ -217,23 +222,31 @@ class TunedReranker(Served):
     ) -> pd.DataFrame:  # `user_id, item_id, score, rank`
         """The tuned list of each user."""
         inputs = gather(name_sources(candidates, "candidates"), columns=columns, dates=dates)
-        table, counts = self.ranked(inputs.only_lists(), inputs.train, item_ids_in(exclude))
+        self.check_exclusions(excluded := exclusions_in(exclude), inputs.train.item_ids.tolist)
+        table, counts = self.ranked(inputs.only_lists(), inputs.train, excluded)
         note_counts(counts, self.pipeline.k)
         return table
 
     def _in_order(self, ids: list[Hashable], scores: Array) -> tuple[Array, Array, dict[int, str]]:
         """The candidates' codes; their places, best first and without repeats; and by place the ids that are new."""
         if (known := self._items.all_as_typed(ids)) is not None:
+            _check_scores(scores)
             return known, _best_first(known, scores)[0], {}
         # New items are told apart by numbers past the spare code.
         spare = self.data.n_items
         distinct = np.array(self._items(ids), np.int32)
         new = {place: spelling(ids[place])[1] for place in np.flatnonzero(distinct < 0).tolist()}
+        if padding := [place for place, key in new.items() if ids[place] is None or key in ("-1", "")]:
+            scores = scores.copy()
+            scores[padding] = -np.inf
+        if len(padding) < len(new) == len(ids):
+            raise self._all_unknown(ids[np.argmax(scores)])
+        _check_scores(scores)
         numbers = {key: spare + 1 + place for place, key in new.items()}
         distinct[list(new)] = [numbers[key] for key in new.values()]
         order, tied = _best_first(distinct, scores)
         if tied and new:  # Ties go by id, which those numbers do not tell.
-            order = order[np.lexsort([encode(ids)[1][0][order], -scores[order]])]
+            order = order[np.lexsort([encode([ids[place] for place in order])[1][0], -scores[order]])]
         return np.minimum(distinct, spare), order, new
 
     def _offered(
@@ -256,29 +269,29 @@ class TunedReranker(Served):
 
     def apply_one(
         self,
-        item_ids: Iterable[Hashable],  # One request's candidates
-        scores: Iterable[float] | None = None,  # One for each; by default they are in order, best first
+        item_ids: Any,  # One request's candidates: ids, a mapping from id to score, or a table
+        scores: Any = None,  # One for each; by default they are in order, best first
         *,
         user: Hashable | None = None,  # Who asks. It matters to a pin, and to a method that reads histories.
         exclude: Any = None,  # As for `apply`
     ) -> list[Hashable]:
         """The tuned list of one request, as item ids."""
-        ids = item_ids_in(item_ids)
+        as_given, ids, values = candidates_in(item_ids, scores)
         asked = self._everyone
-        values = _as_scores(scores, len(ids))
-        excluded = [] if exclude is None else item_ids_in(exclude)
+        if excluded := [] if exclude is None else exclusions_in(exclude):
+            self.check_exclusions(excluded, lambda: ids)
         rules = self._rules(excluded)
         codes, order, new = self._in_order(ids, values)
         scored = not self._lack_scores(values[order][None])[0]
         order = self._offered(codes, order, new, excluded, rules)
-        users = np.array([self.data.n_users if user is None else self._users([user])[0] % len(asked)])
+        users = np.array([self.data.n_users if user is None else self._users([as_id(user)])[0] % len(asked)])
         items, values = (codes[order], values[order]) if len(order) else (np.full(1, -1, np.int32), np.full(1, np.nan))
         lists = Lists(users, items[None], values[None], asked.user_ids, asked.item_ids)
         pipeline, pool, relevance = self._pool(lists, asked, rules, scored)
         places = pipeline.places(pool, relevance, asked, pipeline.candidates(pool, relevance))[0].tolist()
         given = order.tolist()
         return [
-            ids[given[place]] if place < len(given) else self._items.as_typed[pool.lists.items[0, place]]
+            as_given[given[place]] if place < len(given) else self._items.as_typed[pool.lists.items[0, place]]
             for place in places
             if place >= 0
         ]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PATHS', 'config_text', 'sources_in', 'read_config']
 
-# %% ../../nbs/14_store/04_config.ipynb #88029613
+# %% ../../nbs/14_store/04_config.ipynb #35e3ef74
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -16,7 +16,8 @@ from typing import Any
 import tomli_w
 
 from ..core.messages import InputError
-from ..data.attributes import is_table_name
+from ..data.given import names_a_file
+from ..data.jsonl import MAX_DEPTH, check_depth, too_deep
 from ..data.known import EMBEDDED, KNOWN
 from ..experiment.options import Options, declared
 
@@ -41,7 +42,7 @@ def config_text(
     }
     return f"# To repeat this: noverec {command} --config config.toml\n{tomli_w.dumps(given)}"
 
-# %% ../../nbs/14_store/04_config.ipynb #2bd97985
+# %% ../../nbs/14_store/04_config.ipynb #5e14c472
 PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run")
 _WORDS = ("model", "method", "dates", "scheduler", "system")
 _LISTS = ("goals", "protect", "methods", "metrics", "signals", "columns", "features")
@@ -53,11 +54,23 @@ def _beside(folder: Path, name: Any, known: Collection[str] = ()) -> Any:
     return folder / Path(name).expanduser() if is_path else name
 
 
+def _parsed(text: str, name: str) -> dict[str, Any]:
+    """What a TOML text holds. A key of many parts is refused first, since the parser's time grows as their square."""
+    if re.search(rf"(?m)(?:^|[{{,])(?:[^=.,\n#]*\.){{{MAX_DEPTH}}}", text):
+        raise too_deep(name)
+    try:
+        settings = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep(name) from None
+    check_depth([settings], name)
+    return settings
+
+
 def sources_in(config: str) -> list[Path]:
     """The files that the text of a run's config names."""
     try:
-        settings = tomllib.loads(config)
-    except tomllib.TOMLDecodeError:
+        settings = _parsed(config, "config.toml")
+    except ValueError:
         return []
     return [Path(name) for key in PATHS if isinstance(name := settings.get(key), str) and Path(name).is_absolute()]
 
@@ -66,7 +79,7 @@ def read_config(path: str | PathLike[str], allowed: Collection[str]) -> dict[str
     """The options in a TOML file, each of which must be `allowed`."""
     path = Path(path).expanduser()
     try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        written = _parsed(path.read_text(encoding="utf-8-sig"), path.name)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         remedy = "Save it as UTF-8, with text in quotes; put a Windows path in single quotes"
         raise InputError(f"{path.name} is not valid TOML: {error}. {remedy}.") from None
@@ -85,6 +98,6 @@ def read_config(path: str | PathLike[str], allowed: Collection[str]) -> dict[str
     for name in settings.keys() & PATHS:
         settings[name] = _beside(path.parent, settings[name], [*EMBEDDED, *KNOWN] if name == "data" else [])
     for table in [settings, settings.get("rules")]:
-        if isinstance(table, dict) and is_table_name(table.get("exclude")):
+        if isinstance(table, dict) and names_a_file(table.get("exclude"), path.parent):
             table["exclude"] = _beside(path.parent, table["exclude"])
     return settings

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FITTED', 'state_of', 'with_state', 'write_fitted', 'read_fitted']
 
-# %% ../../nbs/14_store/03_fitted.ipynb #e3dd8149
+# %% ../../nbs/14_store/03_fitted.ipynb #5a946d28
 import json
 import sys
 import zipfile
@@ -14,7 +14,6 @@ from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from scipy import sparse
 from ..core.dataset import Dataset
 from ..core.interfaces import Scorer
 from ..core.kernels import Array
+from .folders import scratch_in
 
 # %% ../../nbs/14_store/03_fitted.ipynb #26bb8909
 FITTED = "noverec-fitted.npz"
@@ -116,13 +116,13 @@ def with_state(arrays: Mapping[str, Array], data: Dataset) -> Any:
     """The component that `state_of` described."""
     return _put_together(json.loads(arrays["layout"].item()), arrays, _shared(data))
 
-# %% ../../nbs/14_store/03_fitted.ipynb #8187a42b
+# %% ../../nbs/14_store/03_fitted.ipynb #e5e3426d
 def write_fitted(path: Path, fitted: Mapping[str, Any], data: Dataset, stamp: str) -> None:
     """Save fitted components by key, whole or not at all."""
     arrays: dict[str, Any] = {"index": np.array(json.dumps({"stamp": stamp, "keys": list(fitted)}).encode())}
     for number, component in enumerate(fitted.values()):
         arrays |= {f"{number}/{name}": array for name, array in state_of(component, data).items()}
-    with TemporaryDirectory(prefix=".noverec-", dir=path.parent) as scratch:
+    with scratch_in(path.parent) as scratch:
         np.savez(Path(scratch, path.name), **arrays)
         Path(scratch, path.name).replace(path)
 

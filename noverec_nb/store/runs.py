@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN', 'CSV_FILES', 'manifest', 'write_run', 'read_run', 'read_setup', 'check_run_destination', 'run_folder']
 
-# %% ../../nbs/14_store/06_runs.ipynb #58779b5d
+# %% ../../nbs/14_store/06_runs.ipynb #b1d059c3
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from os import PathLike
@@ -20,8 +20,8 @@ from pyarrow import csv
 from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.messages import InputError
+from ..data.cells import id_in_csv
 from ..data.read import IN_MEMORY
-from ..data.values import id_in_csv
 from ..experiment.options import declared
 from ..experiment.run import TABLES, Run, Setup
 from .codec import fields_from_json, to_json
