@@ -193,7 +193,7 @@ def test_scores_may_come_with_the_ids():
         assert reranker().apply_one(*arguments) == expected
 
 
-@pytest.mark.parametrize("padding", [-1, "-1", None, np.nan, "", pd.NA])
+@pytest.mark.parametrize("padding", [-1, "-1", 2**64 - 1, None, np.nan, "", pd.NA])
 def test_padding_is_never_listed(padding):
     assert sorted(reranker().apply_one([padding, 101, 102, padding])) == [101, 102]
     assert sorted(reranker().apply_one([101, 102, padding], [0.5, 0.5, np.nan])) == [101, 102]
@@ -281,6 +281,9 @@ def test_an_exclusion_in_any_form_holds_at_every_door(doors, save, tmp_path):
         ({101: True, 102: False}, "keys or its values"),
         (pd.Series([True, False], [101, 102]), "bool is no id"),
         ([[101, 102]], "list is no id"),
+        (pl.LazyFrame({"item_id": [101]}), "LazyFrame is no id"),
+        (frame(index=[101]), "rows but no column"),
+        (frame({"title": ["x"]}, [101]), "none is named item_id"),
         (frame({"user_id": [1], "item_id": [101]}), "exclusions hold for all"),
         (frame({"item_id": [101, 102], "in_stock": [0, 1]}), "marks only some rows"),
         (frame({"item_id": ["9.78014E+12", *map(str, range(200))]}), "lost digits"),

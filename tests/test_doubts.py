@@ -59,6 +59,7 @@ def test_other_columns_that_leave_no_doubt_are_passed(columns):
     [
         ("impression_id", {"item_id": [11, 12, 13, 14], "score": [0.9, 0.8, 0.7, 0.6]}),
         ("SessionId", {"item_id": [11, 12, 13, 14], "score": [0.9, 0.8, 0.7, 0.6]}),
+        ("date", {"item_id": [11, 12, 13, 14], "score": [0.9, 0.8, 0.7, 0.6]}),
         ("fold", {"item_id": [11, 12, 13, 14], "rank": [1, 2, 1, 2]}),
         ("day", {"item_id": [11, 14, 11, 14], "score": [0.9, 0.8, 0.7, 0.6]}),
     ],
@@ -123,6 +124,7 @@ def test_rows_that_are_marked_as_undone_must_be_settled(name, cells):
     [
         ({"year": 2024, "month": [10, 2], "day": [1, 3]}, 241 * 24),
         ({"Order Year": 2024, "Order Month": ["Mar", "Feb"], "Order Day": [1, 29]}, 24),
+        ({"yr": 24, "mo": 1, "dy": [3, 2]}, 24),
         ({"year": [2024, 2023], "month": [1, 12]}, 31 * 24),
         ({"year": 2024, "month": 3, "day": 1, "hour": [10, 9], "minute": [0, 30]}, 0.5),
         ({"year": 2024, "month": 3, "day": 1, "time": ["10:00", "9:30"]}, 0.5),
@@ -144,6 +146,8 @@ def test_folders_of_years_months_and_days_give_the_time_but_a_release_does_not(t
     assert by_time(tmp_path / "events") == list("abc")
     assert nr.read(log.rename(columns=lambda name: name if "_" in name else f"release_{name}")).timestamps is None
     assert nr.read(log, columns="timestamp=").timestamps is None
+    with pytest.raises(nr.InputError, match="'month' and 'day', which make no whole date"):
+        nr.read(log.drop(columns="year"))
 
 
 @pytest.mark.parametrize("mark", ["_delta_log/0.json", ".hoodie/hoodie.properties", "metadata/v1.metadata.json"])
@@ -222,10 +226,14 @@ MONTH = frame({"user_id": np.arange(1000) % 50, "item_id": range(1000), "rating"
 MONTH["timestamp"] = START + 2600 * MONTH.index
 DATED = MONTH.assign(timestamp=pd.to_datetime(MONTH["timestamp"], unit="s").astype(str))
 IN_DIGITS = DATED.assign(timestamp=DATED["timestamp"].str[:10].str.replace("-", ""))
+DAY_FIRST = DATED.assign(timestamp=pd.to_datetime(DATED["timestamp"]).dt.strftime("%d%m%Y"))
+IN_PARTS = MONTH.drop(columns="timestamp").assign(year=2024, month=3, day=MONTH.index % 28 + 1)
 BAD = [
     (DATED, "timestamp", ["", "soon", "0000-00-00", "1970-01-01", "1900-01-01", "2099-12-31", "9999-12-31"]),
     (MONTH, "timestamp", ["", "0", "-1", "4102444800", str(START * 1000), str(START // 1000), "n/a"]),
     (IN_DIGITS, "timestamp", ["19700101", "99991231", "0", "20231199"]),
+    (DAY_FIRST, "timestamp", ["0", "99999999"]),
+    (IN_PARTS, "year", ["", "1970"]),
     (MONTH, "item_id", ["9.78292E+12", "5\0"]),
     (MONTH, "rating", ["", "good"]),
     (MONTH, "event", [""]),
@@ -243,7 +251,7 @@ def test_a_few_bad_rows_are_left_out_and_many_stop_the_job(save, log, column, ce
     assert data.events.equals(nr.read(save(log.drop(few).to_csv(index=False))).events)
     assert (
         f"left out 10 rows whose {column!r} cannot be read or is far from the rest; the first is line 7"
-        in data.notes[0]
+        in data.notes[-1]
     )
     with pytest.raises(nr.InputError, match=f"line 7, column {column!r}.*not 50 of 1,000"):
         nr.read(spoilt(range(5, 1000, 20)))

@@ -114,10 +114,10 @@ def test_no_input_and_no_run_on_other_data_is_replaced(folder, shop, shop_run):
 
 
 def test_a_place_that_cannot_be_written_is_found_before_the_work(tmp_path, monkeypatch):
-    def refuse(**options):
+    def refuse(*arguments):
         raise PermissionError(13, "Permission denied")
 
-    monkeypatch.setattr("tempfile.TemporaryFile", refuse)  # Permissions would not stop an administrator.
+    monkeypatch.setattr(Path, "mkdir", refuse)  # Permissions would not stop an administrator.
     for arguments in [["run", "no.csv", "--out", tmp_path / "a/run"], ["blend", "no.csv", "--out", tmp_path / "a.csv"]]:
         assert "Cannot write in" in noverec(*arguments).stderr
 

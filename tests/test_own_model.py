@@ -119,20 +119,20 @@ def test_one_request_is_its_row_of_the_batch_with_new_users_items_repeats_and_ex
 
 
 def test_an_excluded_item_that_the_tuning_never_saw_stays_out(tuned):
-    reranker, rows = tuned.reranker(), pd.DataFrame({"user_id": 1, "item_id": ["gone", "fresh"], "score": [2, 1]})
+    reranker, rows = tuned.reranker(), pd.DataFrame({"user_id": 1, "item_id": ["gone", "fresh", 3], "score": [3, 2, 1]})
     assert reranker.apply(rows)["item_id"].tolist() == ["fresh", "3"]
-    assert reranker.apply_one(["gone", "fresh"]) == ["fresh", 3]
+    assert reranker.apply_one(["gone", "fresh", 3]) == ["fresh", 3]
     assert reranker.apply_one([], []) == [3] and reranker.apply_one([5], exclude=[3]) == []
 
 
 def test_a_newer_items_table_puts_new_items_under_the_limits(tables, tuned):
     new = pd.DataFrame({"item_id": range(1000, 1010), "genres": "G1", "brand": 99, "is_new": True})
     reranker = tuned.reranker()
-    assert len(reranker.apply_one(new["item_id"], exclude=[3])) == 10
+    assert len(reranker.apply_one([*new["item_id"], 3], exclude=[3])) == 10
     assert len(reranker.refit(items=pd.concat([tables["items"], new])).apply_one(new["item_id"], exclude=[3])) == 3
 
 
-@pytest.mark.parametrize(("scores", "words"), [([1], "Give one for each"), ([1, np.nan], "NaN"), ("ab", "numbers")])
+@pytest.mark.parametrize(("scores", "words"), [([1], "Give one for each"), ([1, np.nan], "NaN"), ("ab", "a number")])
 def test_bad_scores_for_one_request_are_named(tuned, scores, words):
     with pytest.raises(nr.InputError, match=words):
         tuned.reranker().apply_one([1, 2], scores)

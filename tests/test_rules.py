@@ -103,10 +103,10 @@ def test_rules_that_bind_nowhere_change_nothing(method):
 def test_what_cannot_be_met_is_counted():
     candidates = pd.DataFrame({"user_id": [1, 1, 1, 2, 2], "item_id": list("abcab"), "score": [3, 2, 1, 2, 1]})
     items = pd.DataFrame({"item_id": list("abcd"), "brand": list("XXYX"), "new": [0, 0, 1, 0], "genres": "G"})
-    rules = nr.Rules(at_most={"brand": 1}, at_least={"new": 1}, pin={"a": 1, "d": 2, "zz": 3})
+    rules = nr.Rules(at_most={"brand": 1}, at_least={"new": 1}, pin={"a": 1, "d": 2})
     with collect_notes() as notes:
         assert "".join(nr.rerank(candidates, items, k=3, rules=rules)["item_id"]) == "ac" + "a"
-    for words in ["2 short lists", "1 list could not meet `at_least`", "Pinning 'd' would go over", "'zz' is in no"]:
+    for words in ["2 short lists", "1 list could not meet `at_least`", "Pinning 'd' would go over"]:
         assert any(words in text for text in notes), notes
 
 

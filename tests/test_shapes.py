@@ -80,6 +80,13 @@ def test_scores_that_float32_cannot_tell_apart_keep_their_order(scale):
     assert np.array_equal(top_k(scores, 100)[0], np.argsort(-scores, axis=1, kind="stable")[:, :100])
 
 
+def test_a_very_long_top_begins_as_a_shorter_one():
+    scores = np.random.default_rng(0).choice([-np.inf, np.nan, 1, 2, 2.5], (2, 6000))
+    for long, short in zip(top_k(scores, 5000), top_k(scores, 4000), strict=True):
+        np.testing.assert_array_equal(long[:, :4000], short)
+        assert long.shape == (2, 5000) and not (long[:, 4000:] >= 0).any()
+
+
 def test_an_inverse_in_bands_and_a_sparse_product_are_numpys():
     rng = np.random.default_rng(0)
     flags = rng.random((900, 700)) < 0.1

@@ -25,7 +25,7 @@ import pyarrow.compute as pc
 from .kernels import Array, kernel
 from .messages import InputError
 
-# %% ../../nbs/09_core/04_ids.ipynb #9e661fc3
+# %% ../../nbs/09_core/04_ids.ipynb #034fa9fb
 # Text in Arrow, with NaN where there is none: what pandas 3 calls "str".
 TEXT = pd.StringDtype("pyarrow_numpy") if pd.__version__.startswith("2.2.") else pd.StringDtype("pyarrow", np.nan)
 
@@ -52,9 +52,13 @@ def as_id(value: Any) -> Hashable:
             return int(value)
         raise InputError(f"{value} is a float that is no exact id. Pass ids as text or as integers.")
     prints = any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]) or isinstance(value, int)
-    if isinstance(value, bool | PathLike) or pd.api.types.is_list_like(value) or not prints:
+    if (
+        isinstance(value, bool | PathLike)
+        or pd.api.types.is_list_like(value)
+        or not (prints and isinstance(value, Hashable))
+    ):
         raise InputError(f"A {type(value).__name__} is no id. Pass ids as text or as integers, each by itself.")
-    return cast(Hashable, value)
+    return value
 
 
 def _exact(ids: pd.Index) -> pd.Index:

@@ -91,7 +91,7 @@ def stack(parts: Sequence[Lists]) -> Lists:
     }
     return replace(parts[0], **arrays)
 
-# %% ../../nbs/09_core/10_lists.ipynb #ac63326f
+# %% ../../nbs/09_core/10_lists.ipynb #1153b5bb
 @kernel
 def _raise_to(peaks: Array, scores: Array) -> None:
     for lane in range(len(scores)):  # Adding 0 forces a plain store; a conditional one is five times slower.
@@ -214,6 +214,10 @@ def _top_k(start: int, stop: int, scores: Array, columns: Array, best: Array) ->
 def top_k(scores: Array, k: int) -> tuple[Array, Array]:
     """The columns and the values of each row's `k` largest scores, best first and padded as in `Lists`."""
     shape = len(scores), max(1, min(k, scores.shape[1]))
+    if shape[1] > 4096:  # The kernel's time grows as the square of `k`.
+        order = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+        found = (values := np.take_along_axis(scores, order, axis=1).astype(float)) > -np.inf
+        return np.where(found, order, -1).astype(np.int32), np.where(found, values, np.nan)
     columns = np.empty(shape, np.int32)
     best = np.empty(shape)
     scores = np.ascontiguousarray(scores, np.float32 if scores.dtype == np.float32 else np.float64)

@@ -38,11 +38,13 @@ def _numbers(cells: pd.Series) -> bool:
 def _stop(table: Table, cause: str, remedy: str) -> InputError:
     return InputError(f"{table.name} {cause}. With `columns` (--columns), pass {remedy}.")
 
-# %% ../../nbs/10_data/09_doubts.ipynb #b42131ea
-_SCORE = "score|pred|prob|logit|hat$|^est(imate.*)?$|similarity|confidence|distance"
+# %% ../../nbs/10_data/09_doubts.ipynb #e84f77b4
+_SCORE = "score|pred|prob|logit|hat$|^est(imate.*)?$|similarity|^sim$|cosine|confidence|distance"
 _RANK = "rank|^pos(ition)?$"
 _TRUTH = "rating|relevance"
-_REQUEST = "(impression|request|req|query|session|visit|slate|list|pageview|search|basket|cart|order|seed)(id|no|key)$"
+_REQUEST = (
+    "(impression|request|req|query|session|visit|slate|list|pageview|search|basket|cart|order|seed)(id|no|key)$|^qid$"
+)
 
 
 def _refuse_rivals(table: Table, cells: _Cells, chosen: Mapping[str, str]) -> None:
@@ -84,13 +86,15 @@ def check_lists(table: Table, cells: _Cells, chosen: Mapping[str, str]) -> None:
     rows = pd.DataFrame({role: column.iloc[places].array for role, column in cells.items()})
     visits = {others[at][0] for at in match_roles([name for name, _ in others], ["visit"], chosen).values()}
     for name, column in others:
-        if _divides(rows, pd.Series(column.iloc[places].array), bool(re.search(_REQUEST, name)) or name in visits):
+        own = pd.Series(column.iloc[places].array)
+        dated = name in ("date", "day", "dt", "ds") and not describes(rows["item_id"], own)
+        if _divides(rows, own, named=dated or name in visits or bool(re.search(_REQUEST, name))):
             cause = f"has several lists for one user, told apart by {column.name!r}"
             each = f"user={column.name} to judge each list alone, timestamp= or system= with that name if it is one"
             raise _stop(table, cause, f"{each}, or visit= to merge them")
 
-# %% ../../nbs/10_data/09_doubts.ipynb #0130954e
-_AMOUNT = "qty|quant|units|pieces|pcs|menge|amount|amt|revenue|sales|total|price"
+# %% ../../nbs/10_data/09_doubts.ipynb #0bd14561
+_AMOUNT = "qty|quant|units|pieces|pcs|n(um)?items|itemcount|menge|amount|amt|revenue|sales|total|price"
 _UNDONE = "return(ed)?|refund(ed)?|cancel(l?ed|lation)?|void(ed)?|dislike[d]?"
 
 
@@ -106,7 +110,7 @@ def check_returns(table: Table, cells: _Cells, chosen: Mapping[str, str]) -> Non
             if (below := below.to_numpy(bool, na_value=False)).any():
                 cause = f"has negative values in {column.name!r}, first on {table.row(column.index[below.argmax()])}"
                 raise _stop(table, cause, f"quantity={column.name} if those are returns, or quantity= if not")
-        flag = re.fullmatch(f"(is|was|has)?({_UNDONE})(flag)?", name)
+        flag = re.fullmatch(f"(is|was|has|qty|quantity)?({_UNDONE})(flag|qty|quantity)?", name)
         if flag or re.search("(status|state|type)$", name):
             words = pd.Series(column.unique()).astype(TEXT).str.strip().str.lower().str.removesuffix(".0")
             if (words.isin(YES) if flag else words.str.fullmatch(_UNDONE, na=False)).any():

@@ -30,7 +30,7 @@ from .ranked import read_ranked
 from .tables import find_columns
 from .values import read_times
 
-# %% ../../nbs/10_data/14_given.ipynb #2f6a060c
+# %% ../../nbs/10_data/14_given.ipynb #99507712
 _AS_THEY_ARE = {int, str}
 _COLLECTIONS = (list, tuple, range, deque, Iterator, KeysView, ValuesView, set, frozenset)
 
@@ -74,6 +74,8 @@ def _table_of(source: Any, what: str) -> Table | None:
     try:
         return open_table(source, f"`{what}`", {})
     except NoRows:
+        if isinstance(source, pd.DataFrame) and len(source):
+            raise InputError(f"`{what}` has rows but no column. If its index holds the ids, pass that.") from None
         return Table(pd.DataFrame({"item_id": [], "user_id": []}), what)
 
 
@@ -81,8 +83,11 @@ def _column(table: Table, role: str) -> list[Hashable]:
     """The ids of one role, with None where there is none. A table of one column may name it anything, or nothing."""
     names = list(table.frame.columns)
     found = match_roles(names, [role], {}) if table.headed else {}
-    if not found and len(names) > 1:
-        raise InputError(f"{table.name} has several columns, and none is named {role}. Keep only the ids, one a row.")
+    other = table.headed and names != ["id"] and match_roles(names, ["user_id", "item_id", "title", "score"], {})
+    if not found and (len(names) > 1 or other):
+        raise InputError(
+            f"{table.name} has {counted(len(names), 'column')}, and none is named {role}. Keep only the ids, one a row."
+        )
     cells = table.frame.iloc[:, found.get(role, 0)]
     ids = _as_ids(read_ids(cells, table).astype(object).tolist(), table.name) if len(cells) else []
     # A first line that is no usual name may be an id. If it is a header after all, it matches no item.
@@ -94,7 +99,7 @@ def ids_in(source: Any, what: str, role: str = "item_id") -> list[Hashable]:
     table = _table_of(source, what)
     return _as_ids(values_in(source, what), what) if table is None else _column(table, role)
 
-# %% ../../nbs/10_data/14_given.ipynb #c2ee4353
+# %% ../../nbs/10_data/14_given.ipynb #464cf992
 _FILES = {".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".parquet", ".feather", ".xlsx", ".jsonl", ".json"}
 
 
@@ -155,7 +160,7 @@ def check_exclusions(
 
     def is_suspect(word: Hashable) -> bool:
         pieces = re.findall(r"""[^\s,;|\[\]'"]+""", str(word))
-        return is_table_name(word) or (pieces not in ([], [str(word)]) and not unknown(pieces))
+        return names_a_file(word) or (pieces not in ([], [str(word)]) and not unknown(pieces))
 
     new = unknown(ids)
     for word in unmatched(

@@ -48,12 +48,12 @@ def _unnamed_time(table: Table, cells: Mapping[str, pd.Series]) -> pd.Series | N
         raise InputError(f"{table.name} has times in {found[0].name!r} and in {found[1].name!r}. {remedy}")
     return found[0] if found else None
 
-# %% ../../nbs/10_data/08_moments.ipynb #44eef67d
+# %% ../../nbs/10_data/08_moments.ipynb #639e0744
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}.*"
 _PARTS = {
-    "year": "year|yyyy|yr|y",
-    "month": "month|mm|mon|m",
-    "day": "day|dayofmonth|dd|d",
+    "year": "year|yyyy|yr",
+    "month": "month|mm|mon|mo",
+    "day": "day|dayofmonth|dd|dy",
     "hour": "hour|hourofday|hh|hr",
     "minute": "minute|min",
     "second": "second|sec",
@@ -66,17 +66,24 @@ def _part(table: Table, prefix: str, part: str) -> pd.Series | None:
     for name, cells in table.frame.items():
         if re.fullmatch(f"(?:{prefix})?(?:{_PARTS[part]})", plain(name)):
             if mostly(cells.to_frame(), _CLOCK if part == "clock" else rf"[0-9]{{1,4}}(?:\.0)?|{_MONTH}"):
-                return cells.astype(TEXT).fillna("").str.strip().str.removesuffix(".0").str.pad(2, fillchar="0")
+                text = cells.astype(TEXT).fillna("").str.strip()
+                return text.str.removesuffix(".0").str.replace("^([0-9])$", r"0\1", regex=True)
     return None
 
 
 def _date_in_parts(table: Table, cells: Mapping[str, pd.Series]) -> tuple[pd.Series, list[str]] | None:
-    for prefix in [found[1] for name in table.frame if (found := re.fullmatch("(.*?)(year|yyyy|yr|y)", plain(name)))]:
+    for prefix in [found[1] for name in table.frame if (found := re.fullmatch("(.*?)(year|yyyy|yr)", plain(name)))]:
         year, month, day = (_part(table, prefix, part) for part in ["year", "month", "day"])
         if year is not None and month is not None:
-            date = (year + "-" + month + "-" + ("01" if day is None else day)).rename(year.name)
+            date = (
+                year.mask(year.str.len() == 2, "20" + year) + "-" + month + "-" + ("01" if day is None else day)
+            ).rename(year.name)
             if _is_the_rows_own(date, cells if date.head(100_000).nunique() > 1 else {}):
                 return date, [str(each.name) for each in [year, month, day] if each is not None]
+    parts = [name for name in table.frame if re.fullmatch("year|month|week|day|dayofyear|hour", plain(name))]
+    if len(parts) > 1 and all(_is_the_rows_own(table.frame[name], cells) for name in parts[1:]):
+        remedy = "Add a column of dates. Or with `columns` (--columns), pass timestamp=NAME, or timestamp= for no times"
+        raise InputError(f"{table.name} has {parts[0]!r} and {parts[1]!r}, which make no whole date. {remedy}.")
     return None
 
 

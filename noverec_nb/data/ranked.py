@@ -24,7 +24,7 @@ from .files import Table
 from .tables import find_columns, note_columns, one_item_a_row
 from .values import read_numbers, read_times
 
-# %% ../../nbs/10_data/19_ranked.ipynb #f45bc186
+# %% ../../nbs/10_data/19_ranked.ipynb #349318d8
 def _is_unclear(frame: pd.DataFrame) -> bool:
     """Has it extra columns, or scores that count upwards like ranks? Those would turn each list upside down."""
     if frame.shape[1] not in {3, 4}:
@@ -66,7 +66,7 @@ def _without_padding(cells: dict[str, pd.Series], table: Table) -> dict[str, pd.
 
 def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = None) -> pd.DataFrame:
     """A clean `user_id, item_id[, score][, rank][, system][, timestamp]`."""
-    table, places = one_item_a_row(table, chosen)
+    table, places = one_item_a_row(table, chosen, ranked=True)
     if not table.headed and not chosen.keys() & {"score", "rank", "distance"} and _is_unclear(table.frame):
         remedy = "Add a header, or number the columns with `columns` (--columns), as in user=1,item=2,rank=3."
         raise InputError(f"{table.name} has no header, and does not look like user_id, item_id, score, rank. {remedy}")

@@ -39,7 +39,7 @@ from .files import Input, Table, check_size, is_file, open_table
 from .moments import FEW, refuse_far, time_cells
 from .values import read_numbers, read_times
 
-# %% ../../nbs/10_data/10_tables.ipynb #3397cee9
+# %% ../../nbs/10_data/10_tables.ipynb #342f2bc8
 _EXTRA = ("event", "quantity", "label", "visit")  # Roles that a log without a header has only if they are named
 
 
@@ -85,7 +85,7 @@ def _refuse_bare_lists(table: Table, cells: pd.Series) -> None:
         raise InputError(f"{table.at(cells, 0)}: the cells seem to hold several items. {remedy}")
 
 
-def one_item_a_row(table: Table, chosen: Mapping[str, str]) -> tuple[Table, pd.Series | None]:
+def one_item_a_row(table: Table, chosen: Mapping[str, str], ranked: bool = False) -> tuple[Table, pd.Series | None]:
     """A table that has a list of items in each row, with a row for each item; and, without scores, their places."""
     cells = find_columns(table, ["user_id", "item_id"], chosen)["item_id"]
     items = as_lists(cells)
@@ -96,6 +96,8 @@ def one_item_a_row(table: Table, chosen: Mapping[str, str]) -> tuple[Table, pd.S
     head = cells.head(1000)
     unclear = head.map(lambda cell: isinstance(cell, dict) or is_nested(cell)).to_numpy(bool)
     refuse_column(unclear, head, partial(table.at, head), "holds more than ids. Give the scores a column of their own.")
+    sets = head.map(lambda cell: isinstance(cell, set | frozenset)).to_numpy(bool) & ranked
+    refuse_column(sets, head, partial(table.at, head), "is a set, which has no order. Pass lists.")
     lengths = items.str.len().fillna(0)
     check_size(table.name, rows=int(lengths.sum()))
     frame = table.frame.loc[:, ~table.frame.columns.duplicated()]

@@ -63,7 +63,7 @@ def read_numbers(cells: pd.Series, table: Table, place: Place, remedy: str = "Co
     refuse(~np.isfinite(values), cells, place, f"is not a finite number. {remedy}")
     return np.asarray(values)
 
-# %% ../../nbs/10_data/06_values.ipynb #3628fea5
+# %% ../../nbs/10_data/06_values.ipynb #20e9efa6
 _DAY_AND_MONTH = r"^([0-9]{1,2})[./-] ?([0-9]{1,2})[./-] ?([0-9]{4}|[0-9]{2})\b,?"
 
 
@@ -135,7 +135,7 @@ _MONTH = "(0[1-9]|1[0-2])"
 
 
 def _digits_as_dates(values: Array, dates: str | None) -> pd.Series | None:
-    """Whole numbers as the text of dates, if every one of them is a date in digits."""
+    """Whole numbers as the text of dates, if nearly all are dates in digits. The others are left empty."""
     forms = [
         (8, _PAIR + _PAIR + _YEAR, r"\1/\2/\3"),
         (12, _YEAR + _MONTH + _PAIR + "([0-2][0-9])([0-5][0-9])", r"\1-\2-\3 \4:\5"),
@@ -143,16 +143,16 @@ def _digits_as_dates(values: Array, dates: str | None) -> pd.Series | None:
     ]
     if dates and "%" not in dates:
         forms.append((6, _PAIR + _PAIR + "([0-9]{2})", r"\1/\2/\3"))
-    digits = len(f"{values[:1].sum():.0f}")
+    digits = len(f"{np.median(values[:20]):.0f}")
     for width, pattern, form in [
         each for each in forms if each[0] - 1 <= digits <= each[0]
     ]:  # A leading 0 may be lost.
         for part in [values[:20], values]:  # A look at the first few settles most columns.
             text = pd.Series(part.astype(np.int64)).astype(TEXT).str.pad(width, fillchar="0")
-            if (part % 1).any() or not text.str.fullmatch(pattern).all():
+            if (part % 1).any() or (fits := text.str.fullmatch(pattern)).mean() < 0.9:
                 break
         else:
-            return text.str.replace(pattern, form, regex=True)
+            return text.str.replace(pattern, form, regex=True).where(fits, "")
     return None
 
 

@@ -30,7 +30,7 @@ from ..data.features import column_names
 from ..data.given import check_exclusions, exclusions_in
 from .greedy import Greedy
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #debf938b
+# %% ../../nbs/05_rerank/12_rules.ipynb #50123fee
 @dataclass(frozen=True)
 class Rules:
     """What every list must keep to."""
@@ -47,6 +47,8 @@ class Rules:
             if not isinstance(given, Mapping):
                 raise InputError(f"`{rule}` is {given!r}. Pass a mapping, such as {{{example!r}: 1}}.")
             for key, number in given.items():
+                if rule != "pin" and not isinstance(key, str):
+                    raise InputError(f"`{rule}` names {key!r}. Name a column of the items table, such as {example!r}.")
                 check_count(f"{rule}[{key!r}]", number, least)
             object.__setattr__(self, rule, {as_id(key): number for key, number in given.items()})
         if len(set(self.pin.values())) < len(self.pin):

@@ -40,7 +40,10 @@ from ..rerank.rules import ItemRules, note_unmet
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #e4e9b8ee
+# %% ../../nbs/15_serve/04_tuned.ipynb #d63f91c7
+_PADDING = {"", "-1", str(2**32 - 1), str(2**64 - 1)}  # The last two are -1 without a sign.
+
+
 def _spare(ids: pd.Index) -> pd.Index:
     return pd.Index([ids.to_numpy().min(initial=0) - 1 if ids.dtype.kind == "i" else ""])
 
@@ -236,7 +239,7 @@ class TunedReranker(Served):
         spare = self.data.n_items
         distinct = np.array(self._items(ids), np.int32)
         new = {place: spelling(ids[place])[1] for place in np.flatnonzero(distinct < 0).tolist()}
-        if padding := [place for place, key in new.items() if ids[place] is None or key in ("-1", "")]:
+        if padding := [place for place, key in new.items() if ids[place] is None or key in _PADDING]:
             scores = scores.copy()
             scores[padding] = -np.inf
         if len(padding) < len(new) == len(ids):
