@@ -10,7 +10,10 @@ from bs4 import BeautifulSoup
 from chapters import CHAPTERS, ROOT, address, chapters_in, code_of, data_of
 from conftest import require
 
-STUDIES = chapters_in("studies")
+# A page's examples are its notebook's cells, which test_notebooks.py runs. Only where a chapter exports code does
+# its page import what the notebook defines, and only those run a second time.
+EXPORTING = [chapter for chapter in CHAPTERS if "#| default_exp" in code_of(chapter)]
+OTHERS = [chapter for chapter in CHAPTERS if chapter not in EXPORTING]
 
 
 def shown_code(chapter):
@@ -31,20 +34,19 @@ def run_as_script(code, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("chapter", [each for each in CHAPTERS if each not in STUDIES], ids=address)
+@pytest.mark.parametrize("chapter", EXPORTING, ids=address)
 def test_a_pages_code_runs_when_copied(chapter, real_data, tmp_path):
     for name in data_of(chapter):
         real_data(name)
     run_as_script(shown_code(chapter), tmp_path)
 
 
-@pytest.mark.parametrize("chapter", STUDIES, ids=address)
-def test_a_studys_page_defines_every_name_that_it_uses(chapter):
-    """The studies take too long to run twice, and test_notebooks.py runs the same cells."""
+@pytest.mark.parametrize("chapter", OTHERS, ids=address)
+def test_a_page_defines_every_name_that_it_uses(chapter):
     code = shown_code(chapter)
     ruff = [Path(sys.executable).parent / "ruff", "check", "--isolated", "--select", "F821", "-"]
     done = subprocess.run(ruff, input=code, capture_output=True, text=True)
-    assert "import" in code and done.returncode == 0, done.stdout
+    assert done.returncode == 0, done.stdout
 
 
 def test_the_code_is_found_on_the_page():
