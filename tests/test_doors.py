@@ -350,6 +350,10 @@ def test_a_ban_finds_its_value_however_a_cell_holds_it(cell):
     assert under([cell, *others, *others], at_most={"tag=wine": 0}) == [2, 3, 4]
 
 
+def test_two_letters_that_could_each_mean_yes_are_no_flags():
+    assert under(list("XXYYX"), at_most={"tag": 1}) == [1, 3]
+
+
 def test_a_comma_parts_values_only_if_a_piece_is_a_value_elsewhere():
     assert under(["Tea, Wine", "Wine", "Jam", "Oil", "Tea"], at_most={"tag": 1}) == [1, 3, 4]
     assert under(["Acme, Inc.", "Bolt, Inc.", "Cog", "Cog", "Dye"], at_most={"tag": 1}) == [1, 2, 3]

@@ -175,7 +175,7 @@ def test_a_row_without_a_user_belongs_to_its_visit(save):
     assert pairs == {"1": "a", "2": "d", "visit:1": "ab", "visit:3": "c"}
     assert "3 rows without a user went to 2 visits" in data.notes[-1] and "left out 1 row" in data.notes[-2]
     assert len(nr.read(save(content), columns="visit=")) == 2
-    assert nr.read(frame({"session_id": [7, 8], "item_id": "a"})).user_ids.tolist() == [7, 8]
+    assert nr.read(frame({"session_id": [7, 8], "item_id": "a"}), columns="user=session_id").n_users == 2
 
 
 def test_diginetica_keeps_every_row(real_data):

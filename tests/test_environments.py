@@ -51,11 +51,10 @@ def test_the_main_job_and_the_quick_tests(name, tmp_path):
     run_in(name, *PYTEST, "--basetemp", tmp_path / "tests", "@tests/quick.txt")
 
 
-def test_the_policies_the_pooling_and_every_scorer_on_the_lowest_versions(tmp_path):
+def test_the_other_readers_the_policies_and_every_scorer_on_the_lowest_versions(tmp_path):
     every_scorer = "tests/test_own_model.py::test_every_named_scorer_loads_without_a_fit"
-    run_in(
-        "lowest", *PYTEST, "--basetemp", tmp_path, "tests/test_interactive.py", "tests/test_publish.py", every_scorer
-    )
+    more = [f"tests/test_{name}.py" for name in ["doors", "limits", "cases", "parts", "interactive", "publish"]]
+    run_in("lowest", *PYTEST, "--basetemp", tmp_path, *more, every_scorer)
 
 
 def test_the_guides_rectools_model_gives_the_lists_of_our_puresvd():

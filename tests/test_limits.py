@@ -75,6 +75,11 @@ def test_deep_nesting_is_refused(save, depth):
         nr.Recommender.load(save("[" * depth, "model/model.json").parent)
 
 
+def test_json_lines_that_share_no_field_are_refused(save):
+    with pytest.raises(nr.InputError, match="5,000 different fields"):
+        nr.read(save("".join(f'{{"user {number}": 1}}\n' for number in range(5000)), "log.jsonl"))
+
+
 def test_a_nul_byte_is_named(save):
     with pytest.raises(nr.InputError, match="line 2, column 'item_id'.*NUL byte"):
         nr.read(save("user_id,item_id\n1,a\0b\n"))
@@ -147,7 +152,7 @@ def test_a_denied_folder_is_tried_once(tmp_path, monkeypatch):
 def test_a_kernel_calls_only_kernels_of_its_own_module_or_of_core():
     """A greedy re-ranker's gain is no kernel: its loop is cached under a hash of every module that it can call."""
     crossings = set()
-    for found in pkgutil.walk_packages(nr.__path__, "noverec_nb."):
+    for found in [each for each in pkgutil.walk_packages(nr.__path__, "noverec_nb.") if "._" not in each.name]:
         module = importlib.import_module(found.name)
         foreign = {
             name

@@ -30,7 +30,8 @@ def write_parts(table, folder="night", n=4):
 
 
 def in_order(lists):
-    return lists.sort_values(["user_id", "rank"], ignore_index=True)
+    """pandas 2.2 reads text back from Parquet under another of its types of string."""
+    return lists.astype({"user_id": object}).sort_values(["user_id", "rank"], ignore_index=True)
 
 
 @pytest.mark.parametrize("rows_at_once", [10**6, 1500], ids=["whole", "in pieces"])

@@ -18,7 +18,7 @@ from ..core.messages import InputError
 from .cells import NO, YES, as_lists
 from .columns import plain
 
-# %% ../../nbs/10_data/13_attributes.ipynb #84379a1b
+# %% ../../nbs/10_data/13_attributes.ipynb #dff94ea6
 def column_of(data: Dataset, name: str) -> str:
     """The column of the items table that `name`, or the part of it before "=", stands for."""
     columns = [] if data.attributes is None else list(data.attributes.columns)
@@ -54,13 +54,20 @@ def _pieces(cells: pd.Series, separators: str) -> pd.Series:
     return cells.astype(object).str.split(separators, regex=True).explode().astype(TEXT).str.strip()
 
 
+def _are_flags(cells: pd.Series) -> bool:
+    """Single letters must belong together: X and Y are two brands."""
+    words = set(cells.unique())
+    letters = {word for word in words if len(word) == 1 and word.isalpha()}
+    return bool(words) and words <= YES | NO and any(letters <= set(pair) for pair in ["yn", "tf", "x"])
+
+
 def _named(data: Dataset, name: str) -> tuple[pd.Series, bool]:
     """By item code, the values that `name` stands for; and whether they are flags."""
     column = column_of(data, name)
     cells = cells_of(data, column).str.lower()
     whole = plain(column) == plain(name)
     wanted = "1" if whole else _tidy(pd.Series([name.partition("=")[2]], dtype=TEXT)).str.lower().iloc[0]
-    if len(cells) and cells.isin(YES | NO).all() and wanted in YES | NO:
+    if _are_flags(cells) and wanted in YES | NO:
         return pd.Series("yes", cells.index[cells.isin(YES if wanted in YES else NO)], TEXT), True
     if not whole:
         found = pd.concat([cells, _pieces(cells, "[,;>/]")])

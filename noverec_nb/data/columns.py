@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/10_data/01_columns.ipynb #c84f9823
+# %% ../../nbs/10_data/01_columns.ipynb #f567e4ce
 def _id_names(role: str, nouns: str, others: str) -> list[str]:
     """The role's own names, then names of ids, then bare nouns."""
     ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
@@ -21,13 +21,9 @@ def _id_names(role: str, nouns: str, others: str) -> list[str]:
 COUNTS = (
     "weight plays playcount count counts listens listencount clicks views hours hoursplayed playtime minutes watchtime"
 ).split()
-_VISITS = "sessionid session visitid gasessionid anonymousid userpseudoid cookieid".split()
 USUAL = {
-    "user_id": [
-        *_id_names("user", "customer client member visitor listener reviewer account", "uid username"),
-        *_VISITS,
-    ],
-    "visit": [*_VISITS, "visitorid"],
+    "user_id": _id_names("user", "customer client member visitor listener reviewer account", "uid username"),
+    "visit": "sessionid session visitid gasessionid anonymousid userpseudoid cookieid visitorid".split(),
     "item_id": _id_names(
         "item",
         "movie product stock article track song artist book film anime game video business",

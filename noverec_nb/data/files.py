@@ -67,7 +67,7 @@ class Table:
         """Where one of a column's `cells` lies, for a message."""
         return f"{self.name}, {self.row(cells.index[position])}, column {cells.name!r}"
 
-# %% ../../nbs/10_data/04_files.ipynb #36cff911
+# %% ../../nbs/10_data/04_files.ipynb #4f5907b4
 MAX_BYTES = 1_500_000_000
 MAX_ROWS = 50_000_000
 MAX_DECODED = 4_000_000_000
@@ -92,7 +92,11 @@ def _bounded(batches: Iterable[pa.RecordBatch], schema: pa.Schema, name: str, de
     rows = 0
     size = 0
     for batch in batches:
-        check_size(name, rows=(rows := rows + len(batch)), decoded=(size := size + batch.nbytes))
+        # Older Arrow cannot tell what a slice of polars' text takes.
+        size += sum(
+            each.get_total_buffer_size() if "_view" in str(each.type) else each.nbytes for each in batch.columns
+        )
+        check_size(name, rows=(rows := rows + len(batch)), decoded=size)
         kept.append(batch)
     return pa.Table.from_batches(kept, schema)
 

@@ -19,7 +19,7 @@ import pandas as pd
 from ..core.ids import TEXT
 from ..core.messages import InputError
 
-# %% ../../nbs/10_data/03_jsonl.ipynb #4df078f2
+# %% ../../nbs/10_data/03_jsonl.ipynb #d243ba77
 MAX_DEPTH = 100
 _BLOCK = 4_000_000  # Bytes
 
@@ -51,6 +51,12 @@ def _column(values: list[Any], name: str) -> Any:
     return np.fromiter(values, object, len(values))
 
 
+def _check_fields(fields: int, rows: int, size: int, name: str) -> None:
+    """Refuse lines that share so few fields that their table would be far larger than the file."""
+    if fields > 10_000 or fields * rows > max(4 * size, 10**6):
+        raise InputError(f"{name} has {fields:,} different fields. Give each value a row, under the same names.")
+
+
 def _block(lines: dict[int, bytes], name: str) -> pd.DataFrame:
     numbers = list(lines)
     remedy = "Give each row a line of its own, with one JSON object on it."
@@ -64,8 +70,7 @@ def _block(lines: dict[int, bytes], name: str) -> pd.DataFrame:
     if len(rows) != len(numbers) or set(map(type, rows)) != {dict}:
         raise InputError(f"{name} is not JSON Lines. {remedy}")
     fields = dict.fromkeys(chain.from_iterable(rows))
-    if len(fields) > 10_000:
-        raise InputError(f"{name} has over 10,000 different fields. Give each value a row, under the same names.")
+    _check_fields(len(fields), len(rows), sum(map(len, lines.values())), name)
     return pd.DataFrame({field: _column([row.get(field) for row in rows], name) for field in fields}, numbers)
 
 
@@ -78,7 +83,9 @@ def json_cells(data: bytes, name: str) -> pd.DataFrame:
         if filled := {number: row for number, row in enumerate(map(bytes.strip, lines), done + 1) if row}:
             blocks.append(_block(filled, name))
         done += len(lines)
-    for field in {field for block in blocks for field in block}:
+    fields = {field for block in blocks for field in block}
+    _check_fields(len(fields), sum(map(len, blocks)), len(data), name)
+    for field in fields:
         # Joined with a gap or with fractions, whole numbers would become floats, which cannot hold a long id.
         if len({str(block[field].dtype) if field in block else "" for block in blocks}) > 1:
             blocks = [block.astype({field: object}) if field in block else block for block in blocks]
