@@ -124,6 +124,7 @@ def test_rows_that_are_marked_as_undone_must_be_settled(name, cells):
     [
         ({"year": 2024, "month": [10, 2], "day": [1, 3]}, 241 * 24),
         ({"Order Year": 2024, "Order Month": ["Mar", "Feb"], "Order Day": [1, 29]}, 24),
+        ({"yr": [0, 99], "mo": [1, 12], "dy": [1, 31]}, 24),
         ({"yr": 24, "mo": 1, "dy": [3, 2]}, 24),
         ({"year": [2024, 2023], "month": [1, 12]}, 31 * 24),
         ({"year": 2024, "month": 3, "day": 1, "hour": [10, 9], "minute": [0, 30]}, 0.5),

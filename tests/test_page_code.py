@@ -1,5 +1,6 @@
 """The code on a page runs as the built site shows it, and the tutorial runs on other logs than its own."""
 
+import ast
 import os
 import subprocess
 import sys
@@ -10,10 +11,10 @@ from bs4 import BeautifulSoup
 from chapters import CHAPTERS, ROOT, address, chapters_in, code_of, data_of
 from conftest import require
 
-# A page's examples are its notebook's cells, which test_notebooks.py runs. Only where a chapter exports code does
-# its page import what the notebook defines, and only those run a second time.
-EXPORTING = [chapter for chapter in CHAPTERS if "#| default_exp" in code_of(chapter)]
-OTHERS = [chapter for chapter in CHAPTERS if chapter not in EXPORTING]
+# A page's examples are its notebook's cells, which test_notebooks.py runs. In the catalogue the page imports what the
+# notebook defines, and readers copy it, so that runs a second time. Of any other page only the imports do.
+CATALOGUE = [chapter for part in ["scorers", "metrics", "rerank", "interactive"] for chapter in chapters_in(part)]
+OTHERS = [chapter for chapter in CHAPTERS if chapter not in CATALOGUE]
 
 
 def shown_code(chapter):
@@ -34,7 +35,7 @@ def run_as_script(code, folder):
     return done.stdout
 
 
-@pytest.mark.parametrize("chapter", EXPORTING, ids=address)
+@pytest.mark.parametrize("chapter", CATALOGUE, ids=address)
 def test_a_pages_code_runs_when_copied(chapter, real_data, tmp_path):
     for name in data_of(chapter):
         real_data(name)
@@ -47,6 +48,9 @@ def test_a_page_defines_every_name_that_it_uses(chapter):
     ruff = [Path(sys.executable).parent / "ruff", "check", "--isolated", "--select", "F821", "-"]
     done = subprocess.run(ruff, input=code, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
+    for statement in ast.parse(code).body:
+        if isinstance(statement, ast.ImportFrom) and statement.module.startswith("noverec_nb"):
+            exec(ast.unparse(statement), {})
 
 
 def test_the_code_is_found_on_the_page():

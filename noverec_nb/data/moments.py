@@ -48,7 +48,7 @@ def _unnamed_time(table: Table, cells: Mapping[str, pd.Series]) -> pd.Series | N
         raise InputError(f"{table.name} has times in {found[0].name!r} and in {found[1].name!r}. {remedy}")
     return found[0] if found else None
 
-# %% ../../nbs/10_data/08_moments.ipynb #639e0744
+# %% ../../nbs/10_data/08_moments.ipynb #f999f9a1
 _CLOCK = r"[0-9]{1,2}:[0-9]{2}.*"
 _PARTS = {
     "year": "year|yyyy|yr",
@@ -75,9 +75,10 @@ def _date_in_parts(table: Table, cells: Mapping[str, pd.Series]) -> tuple[pd.Ser
     for prefix in [found[1] for name in table.frame if (found := re.fullmatch("(.*?)(year|yyyy|yr)", plain(name)))]:
         year, month, day = (_part(table, prefix, part) for part in ["year", "month", "day"])
         if year is not None and month is not None:
-            date = (
-                year.mask(year.str.len() == 2, "20" + year) + "-" + month + "-" + ("01" if day is None else day)
-            ).rename(year.name)
+            year = year.str.replace("^([0-6][0-9])$", r"20\1", regex=True).str.replace(
+                "^([0-9]{2})$", r"19\1", regex=True
+            )
+            date = (year + "-" + month + "-" + ("01" if day is None else day)).rename(year.name)
             if _is_the_rows_own(date, cells if date.head(100_000).nunique() > 1 else {}):
                 return date, [str(each.name) for each in [year, month, day] if each is not None]
     parts = [name for name in table.frame if re.fullmatch("year|month|week|day|dayofyear|hour", plain(name))]
@@ -97,22 +98,25 @@ def _time_of_day(table: Table, date: pd.Series) -> tuple[pd.Series | str, list[s
     return " " + hour + ":" + minute + ":" + second, used
 
 
+def _date(table: Table, cells: Mapping[str, pd.Series]) -> tuple[pd.Series | None, list[str]]:
+    """The cells that give each row's date, perhaps with its time of day; and their columns."""
+    named = cells.get("timestamp")
+    if named is None or (named.dtype.kind == "O" and mostly(named.to_frame(), _CLOCK)):
+        if (unnamed := _unnamed_time(table, cells)) is not None:
+            return unnamed, [str(unnamed.name)]
+        if joined := _date_in_parts(table, cells):
+            return joined
+    return named, [] if named is None else [str(named.name)]
+
+
 def time_cells(
     table: Table,
     cells: Mapping[str, pd.Series],  # By role: the columns that were found under usual or chosen names
 ) -> tuple[pd.Series | None, list[str]]:  # And the columns that went into it
     """The cells that say when each row happened."""
-    times = cells.get("timestamp")
-    if times is None or (times.dtype.kind == "O" and mostly(times.to_frame(), _CLOCK)):
-        unnamed = _unnamed_time(table, cells)
-        times = times if unnamed is None else unnamed
-        joined = _date_in_parts(table, cells) if unnamed is None else None
-    else:
-        joined = None
-    if times is None and joined is None:
+    times, used = _date(table, cells)
+    if times is None:
         return None, []
-    times, used = joined or (times, [str(getattr(times, "name", ""))])
-    assert times is not None
     clock, parts = _time_of_day(table, times)
     if parts and parts != used:
         days = times.astype(TEXT).str.removesuffix(" 00:00:00")  # As a workbook gives a date

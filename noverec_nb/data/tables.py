@@ -250,7 +250,7 @@ def _users(cells: Mapping[str, pd.Series], table: Table) -> pd.Series:
     visits = "visit:" + read_ids(cells["visit"], table, people=True).astype(object).map(str, "ignore").astype(TEXT)
     return users.astype(object).map(str, "ignore").astype(TEXT).fillna(visits).astype("category")
 
-# %% ../../nbs/10_data/10_tables.ipynb #09adf15c
+# %% ../../nbs/10_data/10_tables.ipynb #ea23c1d8
 def _clean(cells: Mapping[str, pd.Series], table: Table, dates: str | None) -> tuple[pd.DataFrame, Meaning, Array]:
     """The rows that can be read, what they mean, and their positions among the `cells`."""
     total = len(cells["item_id"])
@@ -272,9 +272,10 @@ def _clean(cells: Mapping[str, pd.Series], table: Table, dates: str | None) -> t
         except BadCells as error:
             bad = error.bad
             if (unreadable := unreadable + int(bad.sum())) > FEW * total:
-                raise InputError(
-                    f"{error} Up to 1% of the rows may be like that, not {unreadable:,} of {total:,}."
-                ) from None
+                too_many = (
+                    f"Up to 1% of a log's rows are left out for such faults, but not {unreadable:,} of {total:,}."
+                )
+                raise InputError(f"{error} {too_many}") from None
             why = f"whose {error.column!r} cannot be read or is far from the rest"
         first = table.row(cells["item_id"].index[bad.argmax()])
         notes.append(f"{table.name}: left out {counted(bad.sum(), 'row')} {why}; the first is {first}.")
