@@ -1,7 +1,10 @@
 """The book's notebooks, as the tests read them."""
 
 import json
+import multiprocessing
+import os
 import re
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -47,3 +50,29 @@ def data_of(chapter):
 def address(chapter):
     """Its page, from the root of the site."""
     return (chapter.parent.relative_to(ROOT / "nbs") / re.sub(r"^\d+_", "", f"{chapter.stem}.html")).as_posix()
+
+
+# Importing these takes longer than most chapters do, so each chapter's process is forked from one that has them.
+_LIBRARIES = """chapters nbdev.test numba.cpython.listobj numba.np.arraymath pandas pyarrow.parquet pytest rich.progress
+scipy.signal scipy.stats seaborn sklearn.decomposition typer.testing""".split()
+
+
+def _execute(chapter, home, log):
+    from nbdev.test import test_nb
+
+    os.chdir(home)
+    with open(log, "w") as file:
+        for stream in [sys.__stdout__, sys.__stderr__]:
+            os.dup2(file.fileno(), stream.fileno())
+    passed, _ = test_nb(chapter, skip_flags=["notest"], force_flags=[], basepath=home, save=True, cell_timeout=None)
+    sys.exit(not passed)
+
+
+def execute(chapter, home, log):
+    """Run a chapter in a process of its own, and store its outputs. True if it passed; otherwise `log` says why."""
+    context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+    multiprocessing.set_forkserver_preload(_LIBRARIES)
+    process = context.Process(target=_execute, args=(chapter, home, log))
+    process.start()
+    process.join()
+    return process.exitcode == 0

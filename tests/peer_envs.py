@@ -20,6 +20,7 @@ PEERS = {
         "--no-deps ranx==0.3.21",
     ],
     "rectools": ["rectools==0.19.0 pandas==2.3.3"],
+    "tea-tasting": ["tea-tasting==1.14.0"],
     "lenskit": ["torch==2.13.0 lenskit==2025.8.1 pandas==2.3.3"],
 }
 

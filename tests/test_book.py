@@ -85,7 +85,7 @@ def test_the_reference_has_whatever_the_course_and_the_guides_import():
 
 
 def test_the_map_has_a_row_for_every_method():
-    sections = prose_of(ROOT / "nbs/02_guides/08_map.ipynb").split("\n## ")
+    sections = prose_of(ROOT / "nbs/02_guides/09_map.ipynb").split("\n## ")
     mapped = {}
     for section in sections:
         row_labels = " ".join(re.findall(r"^\| \[(.+?)\]", section, re.MULTILINE))

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from chapters import CHAPTERS, ROOT, cells_of, chapters_in, outputs_of, prose_of
 from conftest import require
@@ -68,6 +69,8 @@ def names(shop, tmp_path, monkeypatch):
         "tonight": lists,
         "sold_out": items[["item_id"]][:5],
     }
+    tables["orders"] = log.assign(timestamp=pd.Timestamp("2024-04-30") + pd.to_timedelta(log["timestamp"], "min"))
+    tables["this-week"] = log.assign(timestamp=log["timestamp"] + 10_000, item_id=(log["item_id"] + 3) % 400)
     Path("rules.toml").write_text("[rules]\nat_most = { genres = 4 }")
     Path("tonight-parts").mkdir()
     lists.to_parquet("tonight-parts/part-0.parquet")

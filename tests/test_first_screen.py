@@ -243,24 +243,6 @@ def test_the_comparison_with_the_strongest_simple_list(screen, case):
         assert_shows(text, *[abs(ours / theirs - 1)] * (not low <= 0 <= high), ours, theirs)
 
 
-@pytest.mark.parametrize("case", [case for case, (outcome, *_) in CASES.items() if outcome in ("ship", "simple list")])
-def test_the_online_test_is_sized_for_these_lists_and_for_one_list_a_user(screen, case):
-    run = screen(case)
-    both = [run.counted[name] for name in ["accurate", run.advised]]
-    old, new = run.means["NDCG"][["accurate", run.advised]]
-    gap = run.budget * old - max(old - new, 0)
-    weights = 1 / both[0].groupby("user_id")["NDCG"].transform("size")
-    variances = [
-        sum(by_user(each, "NDCG").var() for each in both),
-        sum(np.cov(each["NDCG"], aweights=weights, ddof=0) for each in both),
-    ]
-    as_here, lists, with_one = (float(each.replace(",", "")) for each in re.findall(r"\d[\d,.]*\d", run.facts["Next"]))
-    assert run.facts["Next"].startswith(f'Try "{run.advised}" against "accurate"')
-    assert lists == round(len(both[0]) / both[0]["user_id"].nunique(), 1)
-    for shown, variance in zip([as_here, with_one], variances, strict=True):
-        assert 1 <= shown / ((1.95996 + 0.84162) ** 2 * variance / gap**2) < 1.1
-
-
 def test_lists_that_miss_a_quota_are_counted(screen):
     run = screen("live")
     offered = run.own["discovery"].merge(run.items).groupby(REQUEST)["offer"].sum()

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from chapters import CHAPTERS, ROOT, cells_of, code_of, data_of
+from chapters import CHAPTERS, ROOT, cells_of, code_of, data_of, execute
 
 TOOLS = Path(sys.executable).parent
 # A part's code imports only from those before it here.
@@ -42,8 +42,7 @@ def test_chapter_runs(chapter, real_data, tmp_path):
     shutil.copy(chapter, copy)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
     shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
-    done = subprocess.run([TOOLS / "nbdev-test", copy, "--save"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Success." in done.stdout, done.stdout + done.stderr
+    assert execute(copy, tmp_path, log := tmp_path / "log.txt"), log.read_text(encoding="utf-8")
     if os.environ.get("NOVEREC_STRICT"):  # Other library versions may print or round otherwise, so only CI compares.
         (words, numbers), (stored_words, stored_numbers) = printed(copy), printed(chapter)
         assert words == stored_words, "the stored outputs are stale: run .ci/chapter on it"

@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Result']
 
-# %% ../../nbs/17_api/04_result.ipynb #9a047ddd
+# %% ../../nbs/17_api/04_result.ipynb #b4d1bf38
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 from ..core.bars import long_call
@@ -23,8 +24,8 @@ from ..present.explorer import Explorer
 from ..present.figures import draw, figures_of, png
 from ..present.findings import Findings, Outcome
 from ..present.report import render
-from ..present.summary import summary
-from ..present.tables import headline
+from ..present.summary import advice, summary
+from ..present.tables import headline, history
 from ..serve.recommender import Recommender
 from ..serve.settings import Model, Setting, suited, to_serve
 from ..serve.tuned import TunedReranker
@@ -33,7 +34,7 @@ from ..store.data import checksum
 from ..store.folders import read_json
 from ..store.runs import RUN, manifest, read_run, run_folder, write_run
 
-# %% ../../nbs/17_api/04_result.ipynb #834471ee
+# %% ../../nbs/17_api/04_result.ipynb #34e52e11
 class Result(Run):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -44,18 +45,29 @@ class Result(Run):
 
     @property
     def outcome(self) -> Outcome:
-        """The advice in short: `ship`, `nothing safe`, `simple list` or `loss grows`."""
+        """The advice in short: `ship`, `nothing safe`, `simple list` or `loss grows`.
+
+        After a check it is `keep`, `cannot tell`, `step down` or `step up`.
+        """
         return Findings(self).outcome
 
     @property
     def verdict(self) -> str:
-        """`kept` if the chosen system's loss is shown to be within the budget; otherwise usually `undecided`."""
+        """`kept` if the chosen system's loss is shown to be within the budget; otherwise usually `undecided`.
+
+        After a check it is about the shipped rung, and may be `lost`.
+        """
         return self.certificate.verdict
 
     @property
     def chosen(self) -> dict[str, Any]:
         """The knobs of the chosen system: `tail`, `novelty`, `rarity`, `correction`, `method` and `diversity`."""
         return {knob: getattr(self.systems[self.roles.chosen].knobs, knob) for knob in KNOBS}
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """The loss of the rung in service, in the run's test and in each check since."""
+        return history(self)
 
     @property
     def info(self) -> dict[str, Any]:
@@ -81,7 +93,9 @@ class Result(Run):
         return f"{self.summary}\n\n{headline(self).to_string(index=False, float_format='{:.4f}'.format)}"
 
     def _repr_html_(self) -> str:
-        return str(answer_html(self)) + str(headline(self).to_html(index=False, border=0, float_format="{:.4f}".format))
+        return str(answer_html(advice(self))) + str(
+            headline(self).to_html(index=False, border=0, float_format="{:.4f}".format)
+        )
 
     def plot(
         self,
@@ -89,8 +103,8 @@ class Result(Run):
     ) -> Figure:
         """One of the report's figures.
 
-        They are frontier, ladder, windows, situations, groups, intervals, exposure and systems, and for the paper's
-        systems planes, hybrid, mmr, lambda and sensitivity.
+        They are frontier, ladder, history, windows, situations, groups, intervals, exposure and systems, and for
+        the paper's systems planes, hybrid, mmr, lambda and sensitivity.
         """
         return draw(self, name)
 

@@ -29,7 +29,7 @@ from ..search.systems import run_experiment
 from ..store.config import config_text
 from ..store.data import checksum
 
-# %% ../../nbs/17_api/05_run.ipynb #18427a29
+# %% ../../nbs/17_api/05_run.ipynb #62d9b690
 def with_options(function: Function) -> Function:
     """Put the options of the command that has this function's name in place of its `**options`."""
     *own, _ = inspect.signature(function).parameters.values()
@@ -52,8 +52,8 @@ def with_options(function: Function) -> Function:
 def signed(run: Run, source: Dataset, notes: Sequence[str], origin: Mapping[str, Any]) -> Result:
     """`run` with its advice, its input's checksum, all the notes, and a config that names the files of `origin`."""
     about = replace(run.about, checksum=checksum(source))
-    config = config_text(origin, run.command, run.options, run.unnamed_metrics)
-    reading = {name: origin[name] for name in ["columns", "dates"] if origin.get(name) is not None}
+    config = config_text(origin, "check" if run.earlier else run.command, run.options, run.unnamed_metrics)
+    reading = run.reading or {name: origin[name] for name in ["columns", "dates"] if origin.get(name) is not None}
     facts: dict[str, Any] = {"notes": [*source.notes, *notes], "config": config, "reading": reading}
     return Result(**vars(replace(run, about=about, default=Findings(run).advised, **facts)))
 
@@ -76,7 +76,8 @@ def run(
     """
     given = Options(**options)
     with on_cluster(client):
-        log = load(data, items, features=given.features, columns=columns, dates=dates)
+        named = {name: getattr(given, name) for name in ["features", "value", "providers"]}
+        log = load(data, items, columns=columns, dates=dates, **named)
         log = interpreted(log, given.features, **given.choices)
         with collect_notes() as notes:
             done = run_experiment(log, given)

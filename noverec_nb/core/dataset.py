@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #648498d0
+# %% ../../nbs/09_core/08_dataset.ipynb #9e26fe92
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -129,6 +129,7 @@ class Dataset:
     kinds: Array | None = None  # As in `Events`
     quantities: Array | None = None
     labels: Array | None = None
+    worths: Array | None = None
     all_rows: Events | None = None  # By user and time; None if each row is an interaction
     meaning: Meaning = Meaning()
     feature_columns: tuple[str, ...] = ()  # The `features` that were asked for, if any
@@ -136,6 +137,7 @@ class Dataset:
     laid_out: tuple[sparse.csr_array, Space] | None = None  # From `with_space`: the features, and their space
     origin: Mapping[str, Any] | None = None  # The arguments of `load` that give just these rows, if files do
     item_counts: Array | None = None  # The `popularity`, if it is not to be counted from the rows
+    item_worths: Array | None = None  # Likewise, each item's typical one among the `worths`
 
     def __post_init__(self) -> None:
         if any(column is not None and len(column) != len(self) for column in vars(self.interactions).values()):
@@ -179,7 +181,7 @@ class Dataset:
     @property
     def interactions(self) -> Events:
         """The positive rows of each user and item, merged."""
-        columns = self.ratings, self.timestamps, self.kinds, self.quantities, self.labels
+        columns = self.ratings, self.timestamps, self.kinds, self.quantities, self.labels, self.worths
         return Events(self.users, self.items, self.rows, *columns)
 
     @property
@@ -348,6 +350,7 @@ class Dataset:
             titles=None if self.titles is None else np.append(self.titles, [""] * n),
             listed=None if self.listed is None else np.pad(self.listed, (0, n)),
             item_counts=np.pad(self.popularity, (0, n)),
+            item_worths=None if self.item_worths is None else np.append(self.item_worths, [np.nan] * n),
             meaning=meaning or self.meaning,  # It may name more kinds of event.
         )
         known = vars(self)
@@ -397,7 +400,7 @@ class Dataset:
 
     def with_rows(self, interactions: Events, all_rows: Events | None = None) -> Self:
         """The same ids and items, with other interactions."""
-        return replace(self, **vars(interactions), all_rows=all_rows, origin=None, item_counts=None)
+        return replace(self, **vars(interactions), all_rows=all_rows, origin=None, item_counts=None, item_worths=None)
 
     def without_rows(self) -> Self:
         """The same ids and items, with no interaction."""
@@ -466,7 +469,8 @@ class Dataset:
 
     def to_frame(self) -> pd.DataFrame:
         """The interactions as `user_id, item_id[, rating][, timestamp][, event][, quantity]`."""
-        return replace(self.interactions, labels=None).to_frame(self.user_ids, self.item_ids, tuple(self.meaning.kinds))
+        rows = replace(self.interactions, labels=None, worths=None)
+        return rows.to_frame(self.user_ids, self.item_ids, tuple(self.meaning.kinds))
 
     @property
     def events(self) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from .ids import TEXT
 from .kernels import Array, in_parallel
 from .messages import InputError, check_count
 
-# %% ../../nbs/09_core/05_events.ipynb #824dc4ea
+# %% ../../nbs/09_core/05_events.ipynb #89d1a833
 @dataclass(frozen=True, eq=False)
 class Events:
     """Rows of a log, with users and items as integer codes."""
@@ -29,6 +29,7 @@ class Events:
     kinds: Array | None = None  # Codes of kinds of event, such as view and purchase
     quantities: Array | None = None
     labels: Array | None = None  # False where a column of labels says that the user did not want the item
+    worths: Array | None = None  # The log's column that `value` names; NaN where it is empty
 
     def __len__(self) -> int:
         return len(self.users)
@@ -39,8 +40,9 @@ class Events:
 
     @property
     def values(self) -> list[Array]:
-        """Those of the ratings, kinds, quantities and labels that the events have."""
-        return [each for each in [self.ratings, self.kinds, self.quantities, self.labels] if each is not None]
+        """Those of the ratings, kinds, quantities, labels and worths that the events have."""
+        columns = [self.ratings, self.kinds, self.quantities, self.labels, self.worths]
+        return [each for each in columns if each is not None]
 
     def joined(self, more: "Events") -> Self:
         """These events, followed by `more`."""
@@ -69,7 +71,7 @@ class Events:
         return self.at(order)
 
     def to_frame(self, user_ids: pd.Index, item_ids: pd.Index, kinds: tuple[str, ...] = ()) -> pd.DataFrame:
-        """The events as `user_id, item_id[, rating][, timestamp][, event][, quantity][, label]`."""
+        """The events as `user_id, item_id[, rating][, timestamp][, event][, quantity][, label][, value]`."""
         columns = {
             "user_id": user_ids[self.users],
             "item_id": item_ids[self.items],
@@ -78,6 +80,7 @@ class Events:
             "event": None if self.kinds is None else pd.Index(kinds, dtype=TEXT)[self.kinds],
             "quantity": self.quantities,
             "label": self.labels,
+            "value": self.worths,
         }
         return pd.DataFrame({name: values for name, values in columns.items() if values is not None})
 

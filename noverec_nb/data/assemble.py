@@ -85,7 +85,7 @@ def with_items(data: Dataset, items: ItemTable, codes: Array) -> Dataset:
     described = replace(data, titles=titles, features=features, feature_names=items.feature_names)
     return replace(described, attributes=attributes, listed=listed)
 
-# %% ../../nbs/10_data/07_assemble.ipynb #a077adab
+# %% ../../nbs/10_data/07_assemble.ipynb #3d7b91ff
 def _has_repeats(rows: Events, n_items: int) -> bool:
     pairs = rows.pairs(n_items)
     pairs.sort()
@@ -111,7 +111,7 @@ def from_codes(
         kinds = kinds.astype(np.int32)
         meaning = replace(meaning, kinds=tuple(names))
     values = column("rating", float), column("timestamp"), kinds, column("quantity", float), column("label", bool)
-    rows = Events(*codes, np.arange(len(log)), *values)
+    rows = Events(*codes, np.arange(len(log)), *values, column("value", float))
     empty = Dataset(*ids, **vars(rows.at(np.arange(0))), name=name, meaning=meaning)
     if not len(rows):
         return empty

@@ -6,7 +6,7 @@
 __all__ = ['Input', 'MAX_BYTES', 'MAX_ROWS', 'MAX_DECODED', 'NoRows', 'Table', 'check_size', 'members', 'arrow_table', 'Shards',
            'parts_in', 'is_parquet', 'are_parts', 'is_frame', 'is_file', 'short_name', 'open_table']
 
-# %% ../../nbs/10_data/04_files.ipynb #064168d1
+# %% ../../nbs/10_data/04_files.ipynb #f8ff3097
 import bz2
 import csv
 import gzip
@@ -290,7 +290,7 @@ def _workbook_table(data: bytes, name: str, role: str, chosen: Mapping[str, str]
         else wanted.popitem()[1]
     )
 
-# %% ../../nbs/10_data/04_files.ipynb #f0b5ae43
+# %% ../../nbs/10_data/04_files.ipynb #b077981a
 def _file_table(path: Path | zipfile.Path, role: str, chosen: Mapping[str, str]) -> Table:
     data, suffix = _unpacked(path)
     if data.startswith(b"PAR1") and data.endswith(b"PAR1") or suffix == ".parquet":
@@ -349,6 +349,8 @@ def is_file(source: Input) -> bool:
 
 def short_name(source: Input, default: str) -> str:
     """A file's name without folder and suffixes; `default` for a table in memory."""
+    if isinstance(source, Table):
+        return PurePath(source.name).stem
     if not is_file(source):
         return default
     return PurePath(re.sub(r"(?i)\.(gz|bz2|xz|zip)$", "", PurePath(str(source)).name)).stem

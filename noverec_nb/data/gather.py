@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gathered', 'name_sources', 'Period', 'gather_periods', 'gather']
 
-# %% ../../nbs/10_data/20_gather.ipynb #cc416189
+# %% ../../nbs/10_data/20_gather.ipynb #c9c04020
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -32,6 +32,7 @@ from .items import read_items
 from .moments import FEW
 from .ranked import Packed, read_ranked, to_lists
 from .tables import Log, open_tables, read_log
+from .worth import with_value
 
 # %% ../../nbs/10_data/20_gather.ipynb #a90a6457
 _SUPPLIES = {
@@ -184,7 +185,7 @@ def _note_kinds(logs: Sequence[Dataset]) -> None:
     if rows:
         note_kinds(logs[0].meaning, +rows)
 
-# %% ../../nbs/10_data/20_gather.ipynb #6db6a17f
+# %% ../../nbs/10_data/20_gather.ipynb #152c1533
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -273,21 +274,21 @@ def _ranked(
 
 
 def _log(
-    source: Input, role: str, chosen: Mapping[str, str], dates: str | None, features: FeatureSpec
+    source: Input, role: str, chosen: Mapping[str, str], dates: str | None, features: FeatureSpec, named: Meaning
 ) -> tuple[Log | Dataset, str]:
     """The rows of an opened source, and its name."""
     if source is None:
         return Log(pd.DataFrame({"user_id": [], "item_id": []}, dtype="int64"), Meaning(), pd.DataFrame()), role
     if isinstance(source, Dataset):
         return source, role
-    return read_log(source, chosen, dates, features=column_names(features)), source.name
+    return read_log(source, chosen, dates, features=column_names(features), named=named), source.name
 
 
 def _with_choices(logs: Sequence[tuple[Log | Dataset, str]], choices: Mapping[str, Any]) -> list[Dataset]:
     """The logs under one meaning: `choices`, and otherwise those that the first log came with."""
     shared = logs[0][0].meaning.choosing(**choices).choices
     made = [
-        replace(log.meaning_it(log.meaning.choosing(**shared)), name=name)
+        replace(with_value(log, shared["value"]).meaning_it(log.meaning.choosing(**shared)), name=name)
         if isinstance(log, Dataset)
         else assemble(log.rows, None, name, log.meaning.choosing(**shared))
         for log, name in logs
@@ -407,9 +408,11 @@ def _read_all(
     sources = {f"the table {name!r}": one for name, one in lists.items() if not isinstance(one, Packed)}
     packed_columns = [name for one in lists.values() if isinstance(one, Packed) for name in one.columns]
     tables, chosen = open_tables(sources | logs | {"items": items}, columns, packed_columns)
+    named = Meaning().choosing(**choices)
+    about_items = {role: (features, named) if role == "train" else (None, Meaning()) for role in logs}
     ranked, read_logs, table = _side_by_side(
         lambda: [_ranked(period.lists, tables, chosen, dates) for period in periods],
-        lambda: [_log(tables.pop(role), role, chosen, dates, features if role == "train" else None) for role in logs],
+        lambda: [_log(tables.pop(role), role, chosen, dates, *about_items[role]) for role in logs],
         lambda: read_items(tables.pop("items"), chosen, features=column_names(features)),
     )
     described = getattr(read_logs[0][0], "described", pd.DataFrame())

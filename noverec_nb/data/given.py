@@ -30,7 +30,7 @@ from .ranked import read_ranked
 from .tables import find_columns
 from .values import read_times
 
-# %% ../../nbs/10_data/14_given.ipynb #99507712
+# %% ../../nbs/10_data/14_given.ipynb #410954b5
 _AS_THEY_ARE = {int, str}
 _COLLECTIONS = (list, tuple, range, deque, Iterator, KeysView, ValuesView, set, frozenset)
 
@@ -79,10 +79,10 @@ def _table_of(source: Any, what: str) -> Table | None:
         return Table(pd.DataFrame({"item_id": [], "user_id": []}), what)
 
 
-def _column(table: Table, role: str) -> list[Hashable]:
+def _column(table: Table, role: str, chosen: Mapping[str, str] | None = None) -> list[Hashable]:
     """The ids of one role, with None where there is none. A table of one column may name it anything, or nothing."""
     names = list(table.frame.columns)
-    found = match_roles(names, [role], {}) if table.headed else {}
+    found = match_roles(names, [role], chosen or {}) if table.headed or chosen else {}
     other = table.headed and names != ["id"] and match_roles(names, ["user_id", "item_id", "title", "score"], {})
     if not found and (len(names) > 1 or other):
         raise InputError(
@@ -94,10 +94,10 @@ def _column(table: Table, role: str) -> list[Hashable]:
     return [*names, *ids] if table.headed and table.delimiter and not found and role == "item_id" else ids
 
 
-def ids_in(source: Any, what: str, role: str = "item_id") -> list[Hashable]:
+def ids_in(source: Any, what: str, role: str = "item_id", chosen: Mapping[str, str] | None = None) -> list[Hashable]:
     """The ids that an argument holds, with None for a missing one."""
     table = _table_of(source, what)
-    return _as_ids(values_in(source, what), what) if table is None else _column(table, role)
+    return _as_ids(values_in(source, what), what) if table is None else _column(table, role, chosen)
 
 # %% ../../nbs/10_data/14_given.ipynb #464cf992
 _FILES = {".csv", ".tsv", ".txt", ".gz", ".bz2", ".xz", ".zip", ".parquet", ".feather", ".xlsx", ".jsonl", ".json"}

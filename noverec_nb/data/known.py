@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EMBEDDED', 'KNOWN', 'Files', 'locate_data', 'load']
 
-# %% ../../nbs/10_data/16_known.ipynb #ebcd0afe
+# %% ../../nbs/10_data/16_known.ipynb #aeb835c1
 import os
 import re
 import zipfile
@@ -20,11 +20,10 @@ import pandas as pd
 
 from ..core.bars import long_call
 from ..core.dataset import Dataset
+from ..core.meaning import Meaning
 from ..core.messages import InputError, check_choice, progress
 from .assemble import ItemTable, item_table
 from .cells import read_ids
-from .columns import ColumnSpec
-from .features import FeatureSpec
 from .files import Input, Shards, are_parts, is_file, members, open_table, parts_in, short_name
 from .items import read_items
 from .read import origin_of, read, read_tables
@@ -85,7 +84,7 @@ def locate_data(name_or_path: str | os.PathLike[str]) -> Path:
         raise InputError(f"{name} does not exist. Pass a file, a folder or one of these names: {known}.")
     return _download(name)
 
-# %% ../../nbs/10_data/16_known.ipynb #a4c5d5dd
+# %% ../../nbs/10_data/16_known.ipynb #6e73ed49
 Files = Mapping[str, Path | zipfile.Path]
 _GENRES_100K = (
     "unknown Action Adventure Animation Children's Comedy Crime Documentary Drama Fantasy Film-Noir Horror Musical "
@@ -127,15 +126,9 @@ def _with_any_ending(*stems: str) -> list[str]:
     return [stem + r"([._-]?(part[._-]?)?[0-9][-0-9_of]*)?(\..*)?(?<!\.md5)(?<!\.crc)" for stem in stems]
 
 
-def _read_folder(
-    name: str,
-    path: Path,
-    files: Files,
-    items: Input,
-    columns: ColumnSpec,
-    dates: str | None,
-    features: FeatureSpec,
-) -> Dataset:
+def _read_folder(name: str, path: Path, files: Files, items: Input, options: Mapping[str, Any]) -> Dataset:
+    columns, dates, features = map(options.get, ["columns", "dates", "features"])
+
     def named(*stems: str) -> Input:
         return _named(files, name, *_with_any_ending(*stems))
 
@@ -151,20 +144,19 @@ def _read_folder(
     elif items is None and files.keys() >= {"artists.dat", "tags.dat", "user_taggedartists.dat"}:
         items = _artists(files)
     items = (named("movies", "items") or _named(files, name, r".*\.item")) if items is None else items
-    return read_tables(log, items, name, columns, dates, features, quiet=published)
+    meaning = Meaning().choosing(value=options.get("value"), providers=options.get("providers"))
+    return read_tables(log, items, name, columns, dates, features, published, meaning)
 
 
 @long_call("Reading")
 def load(
     name_or_path: Input = "movielens-small",  # A known name, a folder or zip, or anything that `read` takes
     items: Input = None,  # Replaces the data set's own items table
-    **options: Any,  # As for `read`: events, target, features, columns and dates
+    **options: Any,  # As for `read`: events, target, features, value, providers, columns and dates
 ) -> Dataset:
     """A data set, with its titles and features."""
     for option in options:
-        check_choice("option", option, ["events", "target", "features", "columns", "dates"])
-    columns = options.get("columns")
-    dates = options.get("dates")
+        check_choice("option", option, ["events", "target", "features", "value", "providers", "columns", "dates"])
     if not is_file(name_or_path):
         return read(name_or_path, items, **options)
     path = locate_data(name_or_path)
@@ -175,10 +167,9 @@ def load(
         files = {file.name.lower(): file for file in members(folder)} if packed or path.is_dir() else {}
         if path.is_dir() or len(files) > 1:
             known = name_or_path in [*EMBEDDED, *KNOWN]
-            data = _read_folder(
-                str(name_or_path) if known else name, path, files, items, columns, dates, options.get("features")
-            )
+            data = _read_folder(str(name_or_path) if known else name, path, files, items, options)
             source = str(name_or_path) if known else origin_of(path)
-            origin = {"data": source, "items": origin_of(items), "columns": columns, "dates": dates}
+            origin: dict[str, Any] = {"data": source, "items": origin_of(items)}
+            origin |= {name: options.get(name) for name in ["columns", "dates"]}
             return read(replace(data, origin=origin), **options)
     return read(path, items, **options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IN_MEMORY', 'origin_of', 'interpreted', 'read_tables', 'read']
 
-# %% ../../nbs/10_data/15_read.ipynb #de08341a
+# %% ../../nbs/10_data/15_read.ipynb #5c4d77e4
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ import pandas as pd
 
 from ..core.bars import long_call
 from ..core.dataset import Dataset
-from ..core.meaning import check_meaning
+from ..core.meaning import Meaning, check_meaning
 from ..core.messages import InputError, collect_notes
 from .assemble import assemble, with_table
 from .columns import ColumnSpec
@@ -23,8 +23,9 @@ from .features import FeatureSpec, column_names, with_features, with_log_columns
 from .files import Input, is_file, short_name
 from .items import read_items
 from .tables import open_tables, read_log
+from .worth import with_value
 
-# %% ../../nbs/10_data/15_read.ipynb #b64db36a
+# %% ../../nbs/10_data/15_read.ipynb #d9312365
 IN_MEMORY = "<a table in memory>"
 
 
@@ -36,6 +37,7 @@ def origin_of(source: Input) -> str | None:
 def interpreted(data: Dataset, features: FeatureSpec = None, **choices: Any) -> Dataset:
     """`data` with these `features`, and with the choices of `Meaning.choosing`."""
     meaning = data.meaning.choosing(**choices)
+    data = with_value(data, meaning.value)
     check_meaning(meaning, [data.meaning.kinds], has_ratings=data.ratings is not None, name=data.name)
     with collect_notes() as notes:
         data = with_features(data, features).meaning_it(meaning)
@@ -53,6 +55,7 @@ def read_tables(
     dates: str | None,
     features: FeatureSpec,
     quiet: bool = False,
+    named: Meaning = Meaning(),  # noqa: B008  As for `read_log`
 ) -> Dataset:
     """A log and its items as one `Dataset`, which keeps the notes. The `features` are among its `attributes`."""
     with collect_notes() as notes:
@@ -60,7 +63,7 @@ def read_tables(
         rows = (
             log
             if isinstance(log, Dataset)
-            else read_log(tables.pop("data"), chosen, dates, quiet, column_names(features))
+            else read_log(tables.pop("data"), chosen, dates, quiet, column_names(features), named)
         )
         catalogue = read_items(tables.pop("items"), chosen, quiet, column_names(features))
         if isinstance(rows, Dataset):
@@ -78,15 +81,17 @@ def read(
     events: str | Mapping[str, float] | None = None,  # The weight of each kind of event, as in {"view": 1, "buy": 5}
     target: str | Sequence[str] | None = None,  # The kind that accuracy is about
     features: FeatureSpec = None,  # Columns of the items table or the log, to tell how alike items are
+    value: str | None = None,  # The column, of the items table or the log, that says what a choice is worth
+    providers: str | None = None,  # The one that says who supplies an item
     columns: ColumnSpec = None,  # Columns with unusual names, as in "user=Kunde,item=Artikel"
     dates: str | None = None,  # "day-first", "month-first" or a format, where the dates leave it open
 ) -> Dataset:
     """Read interactions from a CSV, xlsx or Parquet file, a DataFrame, an Arrow table or a SciPy sparse matrix."""
     origin: Any = {"data": origin_of(source), "items": origin_of(items), "columns": columns, "dates": dates}
     if not isinstance(source, Dataset):
-        source = replace(
-            read_tables(source, items, short_name(source, "data"), columns, dates, features), origin=origin
-        )
+        named = Meaning().choosing(value=value, providers=providers)
+        tables = read_tables(source, items, short_name(source, "data"), columns, dates, features, named=named)
+        source = replace(tables, origin=origin)
     elif items is not None:
         origin = source.origin and {
             **source.origin,
@@ -94,4 +99,4 @@ def read(
             "columns": columns or source.origin["columns"],
         }
         source = replace(read_tables(source, items, source.name, columns, dates, features), origin=origin)
-    return interpreted(source, features, events=events, target=target)
+    return interpreted(source, features, events=events, target=target, value=value, providers=providers)

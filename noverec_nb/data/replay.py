@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['WINDOWS', 'PER_USER', 'PER_WINDOW', 'window_starts', 'Replay']
 
-# %% ../../nbs/10_data/23_replay.ipynb #57162b51
+# %% ../../nbs/10_data/23_replay.ipynb #5b4e43f9
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
@@ -90,7 +91,7 @@ def _targets(asked: Requests, drawn: pd.DataFrame, data: Dataset) -> Dataset:
         asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
     )
 
-# %% ../../nbs/10_data/23_replay.ipynb #0f87d3a5
+# %% ../../nbs/10_data/23_replay.ipynb #88fbdd3e
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -101,6 +102,7 @@ class Replay(Protocol):
     seed: int = 0  # Of the draw of the requests
     refresh: str = LIVE  # When the lists are made: "live", or once in a period such as "1d"
     kind = "replay"
+    remedy: ClassVar[str] = "Pass `repeats`, or set `split` to random"  # If there is nothing to predict
 
     def __post_init__(self) -> None:
         check_count("requests", self.most)
@@ -120,6 +122,11 @@ class Replay(Protocol):
     def starts(self) -> Array:
         """The first time of each window."""
         return self.asked_at(window_starts(self.data.sorted_times, self.cut))
+
+    @property
+    def test_windows(self) -> Sequence[int]:
+        """The numbers of the windows of the test."""
+        return WINDOWS["test"]
 
     @cached_property
     def state(self) -> State:
@@ -149,7 +156,7 @@ class Replay(Protocol):
     @property
     def sampled(self) -> bool:
         """Is a test window full, so that a larger `most` would serve more users?"""
-        sizes = self._returning[self._returning["window"].isin(WINDOWS["test"])].value_counts(_DRAWN_APART)
+        sizes = self._returning[self._returning["window"].isin(self.test_windows)].value_counts(_DRAWN_APART)
         return bool((sizes == self.most).any())
 
     @property
@@ -192,7 +199,7 @@ class Replay(Protocol):
 
     def folds(self, split: str) -> Iterator[Fold]:
         """One fold for each window of "validation" or "test"."""
-        return self.folds_of(WINDOWS[split], split)
+        return self.folds_of(self.test_windows if split == "test" else WINDOWS[split], split)
 
     def folds_of(self, windows: Sequence[int], split: str) -> Iterator[Fold]:
         """One fold for each of some windows that follow each other."""
@@ -201,7 +208,7 @@ class Replay(Protocol):
         targets = _targets(asked, drawn, self.data)
         if not targets.activity[asked.activity > 0].any():
             cause = f"In the {split} of {self.data.name}, no returning user takes an item that is new to them"
-            raise InputError(f"{cause}, so there is nothing to predict. Pass `repeats`, or set `split` to random.")
+            raise InputError(f"{cause}, so there is nothing to predict. {self.remedy}.")
         before = self.until_end_of(windows[0] - 1)
         for window in windows:
             served = (drawn["window"].to_numpy() == window) & (targets.activity > 0)

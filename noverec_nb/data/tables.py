@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_columns', 'one_item_a_row', 'note_columns', 'open_tables', 'Log', 'read_log']
 
-# %% ../../nbs/10_data/10_tables.ipynb #cbc55fe3
+# %% ../../nbs/10_data/10_tables.ipynb #e9e3a186
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -37,7 +37,7 @@ from .columns import COUNTS, USUAL, ColumnSpec, match_roles, parse_columns, plai
 from .doubts import check_order, check_returns
 from .files import Input, Table, check_size, is_file, open_table
 from .moments import FEW, refuse_far, time_cells
-from .values import read_numbers, read_times
+from .values import read_amounts, read_numbers, read_times
 
 # %% ../../nbs/10_data/10_tables.ipynb #342f2bc8
 _EXTRA = ("event", "quantity", "label", "visit")  # Roles that a log without a header has only if they are named
@@ -250,7 +250,7 @@ def _users(cells: Mapping[str, pd.Series], table: Table) -> pd.Series:
     visits = "visit:" + read_ids(cells["visit"], table, people=True).astype(object).map(str, "ignore").astype(TEXT)
     return users.astype(object).map(str, "ignore").astype(TEXT).fillna(visits).astype("category")
 
-# %% ../../nbs/10_data/10_tables.ipynb #ea23c1d8
+# %% ../../nbs/10_data/10_tables.ipynb #8dabaa31
 def _clean(cells: Mapping[str, pd.Series], table: Table, dates: str | None) -> tuple[pd.DataFrame, Meaning, Array]:
     """The rows that can be read, what they mean, and their positions among the `cells`."""
     total = len(cells["item_id"])
@@ -304,14 +304,22 @@ def read_log(
     dates: str | None = None,
     quiet: bool = False,  # Leave out the note on the columns
     features: Collection[str] = (),  # Columns that describe the items, if the log has them
+    named: Meaning = Meaning(),  # noqa: B008  Its `value` and `providers` are read too, if the log has them.
 ) -> Log:
     """The rows of a log, and what they mean."""
     table, _ = one_item_a_row(table, chosen)
-    cells, read_as = _log_columns(table, chosen)
-    describing = [name for name in dict.fromkeys(table.frame.columns) if plain(name) in map(plain, features)]
+    names = list(dict.fromkeys(table.frame.columns))
+    describing = [name for name in names if plain(name) in map(plain, [*features, *filter(None, [named.providers])])]
+    valued = [name for name in names if named.value and plain(name) == plain(named.value)][:1]
+    # A margin may well be negative, which in a column that nobody explained would look like a return.
+    explained = [name for name in valued if not match_roles([name], USUAL.keys() - {"genres"}, chosen)]
+    cells, read_as = _log_columns(replace(table, frame=table.frame.drop(columns=explained)), chosen)
     if not quiet:
-        note_columns(table, read_as, also=describing)
+        note_columns(table, read_as, also=[*describing, *valued])
     log, meaning, kept = _clean(cells, table, dates)
     _note_users(log, table, read_as)
+    if valued:
+        amounts = table.frame[valued].iloc[kept, 0]
+        log["value"] = read_amounts(amounts, table, partial(table.at, amounts))
     described = {name: _most_common(log["item_id"], table.frame[name].iloc[kept]) for name in describing}
-    return Log(log, meaning, pd.DataFrame(described))
+    return Log(log, replace(meaning, value=named.value if valued else None), pd.DataFrame(described))

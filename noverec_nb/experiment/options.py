@@ -16,12 +16,14 @@ if TYPE_CHECKING:  # `noverec --help` reads the options, and should not wait for
     from noverec_nb.core.interfaces import Metric, Reranker, Scorer
     from noverec_nb.rerank.rules import Rules
 
-# %% ../../nbs/12_experiment/08_options.ipynb #ae9789d6
+# %% ../../nbs/12_experiment/08_options.ipynb #dd15bb9c
 PROTECT = ("NDCG", "Recall")
 GOALS = ("TailHits", "NoveltyPop", "ILD", "Coverage")
 MAX_K = 1000
 _BOTH = ("run", "tune")
 _ALL = (*_BOTH, "evaluate")
+_ROWS = (*_ALL, "abtest")
+_REPORTS = (*_ALL, "check")
 _NAMES = "NAME,..."
 
 
@@ -66,14 +68,18 @@ class Options:
     )
     rules: "Rules | Mapping[str, Any] | None" = _option(None, "What every list must keep to", _BOTH, typed=None)
     repeats: bool = _option(False, "Seen items may be listed, and be targets", _ALL, typed=bool)
-    min_rating: float | None = _option(None, "The lowest rating that is positive", _ALL, "N", float)
+    min_rating: float | None = _option(None, "The lowest rating that is positive", _ROWS, "N", float)
     events: str | Mapping[str, float] | None = _option(
-        None, "The weight of each kind of event, as in view=1,buy=5", _ALL, "KIND=W,..."
+        None, "The weight of each kind of event, as in view=1,buy=5", _ROWS, "KIND=W,..."
     )
-    target: str | Sequence[str] | None = _option(None, "The kind of event that accuracy is about", _ALL, "KIND,...")
+    target: str | Sequence[str] | None = _option(None, "The kind of event that accuracy is about", _ROWS, "KIND,...")
     features: str | Sequence[str] | None = _option(
-        None, "Columns of the items table or the log that say how alike items are", (*_ALL, "rerank"), "COLUMN,..."
+        None, "Columns of the items table or the log that say how alike items are", (*_ROWS, "rerank"), "COLUMN,..."
     )
+    value: str | None = _option(
+        None, "The column of the items or the log that says what a choice is worth", (*_REPORTS, "abtest"), "COLUMN"
+    )
+    providers: str | None = _option(None, "The column that says who supplies an item", _REPORTS, "COLUMN")
     keep_bots: bool = _option(False, "Keep a user who has a huge share of the rows", typed=bool)
     preset: str | None = _option(None, "With paper, the protocol of Rizal et al", value="paper")
     split: str | None = _option(
@@ -125,7 +131,9 @@ class Options:
     @property
     def choices(self) -> dict[str, Any]:
         """The options that say what a row means."""
-        return {name: getattr(self, name) for name in ["events", "target", "min_rating", "repeats"]}
+        return {
+            name: getattr(self, name) for name in ["events", "target", "min_rating", "repeats", "value", "providers"]
+        }
 
     @property
     def holds_share(self) -> bool:

@@ -36,7 +36,7 @@ def means(measurements: Measurements) -> dict[str, float]:
     """One number for each metric."""
     return {label: average(values) for label, values in measurements.items()}
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #d931cdc7
+# %% ../../nbs/12_experiment/01_statistics.ipynb #6802dfa0
 class Interval(NamedTuple):
     """A mean with its 95% confidence interval."""
 
@@ -45,12 +45,15 @@ class Interval(NamedTuple):
     high: float
 
 
-def interval(values: Array | float) -> Interval:
+def interval(
+    values: Array | float,
+    among: int = 1,  # Widen it, so that this many such intervals hold together
+) -> Interval:
     """The mean of the defined values and its interval, which is NaN with fewer than two."""
     defined = np.asarray(values)[~np.isnan(values)]
     mean = average(defined)
     n = len(defined)
-    half_width = float(stdtrit(n - 1, 0.975) * defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan
+    half_width = float(stdtrit(n - 1, 1 - 0.025 / among) * defined.std(ddof=1) / np.sqrt(n)) if n > 1 else np.nan
     return Interval(mean, mean - half_width, mean + half_width)
 
 # %% ../../nbs/12_experiment/01_statistics.ipynb #6f805fe4
@@ -112,7 +115,7 @@ def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, st
     ]
     return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #85d2ed09
+# %% ../../nbs/12_experiment/01_statistics.ipynb #78a902bb
 class Verdict(NamedTuple):
     """Whether accuracy stayed within the budget."""
 
@@ -140,10 +143,12 @@ def verdict(
     reference: Array,  # The same users' accuracy under the reference system
     budget: float,  # The share of the reference's accuracy that may be lost
     hit: float | None = None,  # What each imagined user gains or loses; by default the most that any user scored
+    among: int = 1,  # How many verdicts are searched for a `lost`. It must be the clearer, the more there are.
 ) -> Verdict:
     """Test whether `system` keeps `1 - budget` of the mean accuracy of `reference`."""
     margins = _margins(system, reference, budget, hit)
-    _, low, high = interval(margins)
+    low = interval(margins).low
+    high = interval(margins, among).high
     if low > 0 or high < 0:
         return Verdict("kept" if low > 0 else "lost", np.nan)
     return Verdict("undecided", _users_needed(margins[:-2], hit=margins[-2]))

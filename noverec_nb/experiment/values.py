@@ -58,7 +58,7 @@ def numbered(codes: Array) -> Array:
     """`codes` as numbers from 0 without gaps, in the same order."""
     return np.asarray(np.unique(codes, return_inverse=True)[1])
 
-# %% ../../nbs/12_experiment/02_values.ipynb #06162359
+# %% ../../nbs/12_experiment/02_values.ipynb #a0331100
 def describe_requests(fold: Fold, users: Array) -> pd.DataFrame:
     """For these requests of a fold: the `user`, and the groups that results are broken down by."""
     return pd.DataFrame(
@@ -82,12 +82,6 @@ class Values:
         """For each system, one value for each user."""
         users = numbered(self.requests["user"].to_numpy())
         return {name: by_user(measured, users) for name, measured in self.systems.items()}
-
-    def list_spread(self, system: str, label: str) -> float:
-        """The standard deviation of a metric among users, if each had just one of their requests."""
-        values = np.asarray(self.systems[system][label])
-        moments = means(by_user({"mean": values, "square": values**2}, numbered(self.requests["user"].to_numpy())))
-        return float(np.sqrt(max(moments["square"] - moments["mean"] ** 2, 0)))
 
     def where(self, rows: Array) -> Self:
         """Some of the requests, without the metrics that have no value for each."""

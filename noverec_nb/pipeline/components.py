@@ -28,7 +28,7 @@ from ..scorers.hybrid import fit_all
 from ..scorers.names import get_scorer
 from ..scorers.trending import Counter
 
-# %% ../../nbs/11_pipeline/01_components.ipynb #a81270b9
+# %% ../../nbs/11_pipeline/01_components.ipynb #6dabc25c
 MODEL = "model"  # The name of the signal that is the `model` of a run
 TAIL = "stays-in-tail"  # Of the counter that the knob `tail` reads, if the log is followed
 
@@ -128,7 +128,10 @@ class Components:
             else columns_for(protocol.data)
         )
         narrow = columns.narrow(protocol.data)
-        return replace(self.follow(protocol.state if narrow is protocol.data else State.of(narrow)), columns=columns)
+        return replace(
+            self.follow(protocol.state if narrow is protocol.data else State.of(narrow, protocol.state.span)),
+            columns=columns,
+        )
 
     def fit(self, train: Dataset, task: str | None = None, ready: "Components | None" = None) -> Self:
         """Copies that are fitted on `train`. Those in `ready` have been fitted on it before."""

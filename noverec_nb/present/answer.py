@@ -5,26 +5,34 @@
 # %% auto #0
 __all__ = ['answer_html']
 
-# %% ../../nbs/16_present/05_answer.ipynb #11d78fc3
+# %% ../../nbs/16_present/05_answer.ipynb #cd249ee6
 import jinja2
 from markupsafe import Markup
 
-from ..experiment.run import Run
-from .summary import advice
+from .summary import Advice
 
-# %% ../../nbs/16_present/05_answer.ipynb #8937788c
+# %% ../../nbs/16_present/05_answer.ipynb #87f3a9a3
 _HEADINGS = {
     "ship": "Ship it",
     "nothing safe": "Nothing is shown to be safe and better",
     "simple list": "A simple list is enough",
     "loss grows": "The loss is growing",
+    "keep": "It still holds",
+    "cannot tell": "The later rows cannot tell",
+    "step down": "It no longer holds",
+    "step up": "A bolder rung is safe",
+    "kept": "Within the budget",
+    "undecided": "Not decided yet",
+    "lost": "Over the budget",
+    "invalid": "The test is invalid",
 }
 
 _ANSWER = """<div class="noverec" data-outcome="{{ outcome }}"><style>
 .noverec { --tone: 0 158 115; line-height: 1.35; overflow-wrap: anywhere; max-width: 58rem; }
-.noverec[data-outcome="nothing safe"] { --tone: 110 110 110; }
-.noverec[data-outcome="simple list"] { --tone: 230 159 0; }
-.noverec[data-outcome="loss grows"] { --tone: 213 60 0; }
+.noverec:is([data-outcome="nothing safe"], [data-outcome="cannot tell"], [data-outcome="undecided"]) {
+  --tone: 110 110 110; }
+.noverec:is([data-outcome="simple list"], [data-outcome="invalid"]) { --tone: 230 159 0; }
+.noverec:is([data-outcome="loss grows"], [data-outcome="step down"], [data-outcome="lost"]) {  --tone: 213 60 0; }
 .noverec p { margin: .45em 0; }
 .noverec .warning { border: 2px solid rgb(213 60 0); padding: .4em .8em; font-weight: 600; }
 .noverec .advice { background: rgb(var(--tone) / .13); border-left: 6px solid rgb(var(--tone)); padding: .6em .9em; }
@@ -51,8 +59,7 @@ _ANSWER = """<div class="noverec" data-outcome="{{ outcome }}"><style>
 </div>"""
 
 
-def answer_html(run: Run) -> Markup:
+def answer_html(said: Advice) -> Markup:
     """The advice as a block of HTML that brings its own style."""
-    said = advice(run)
     template = jinja2.Template(_ANSWER, autoescape=True, undefined=jinja2.StrictUndefined)
     return Markup(template.render(said._asdict(), heading=_HEADINGS[said.outcome]))

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['rules_kept', 'online_size', 'facts']
 
-# %% ../../nbs/16_present/03_facts.ipynb #611c87e4
+# %% ../../nbs/16_present/03_facts.ipynb #c4ec3069
 import numpy as np
 
 from ..core.events import ticks_per_second
 from ..core.messages import counted
 from ..data.refresh import LIVE, in_words
+from ..experiment.certificate import Ascent
 from ..experiment.run import Run
 from ..metrics.names import REPEAT_METRICS
 from .findings import Findings, Outcome, Spot
 from .phrases import SIMPLE_LISTS, budget_of, in_situation, listed, named, number, percent, period_of
 
-# %% ../../nbs/16_present/03_facts.ipynb #713e56ec
+# %% ../../nbs/16_present/03_facts.ipynb #d2f861ff
 def _guarantee(run: Run) -> str:
     certificate = run.certificate
     where = " and".join(in_situation(name) for name, ascent in certificate.ascents.items() if ascent.rung)
@@ -43,7 +44,32 @@ def _why_nothing_passed(run: Run) -> str:
     )
 
 
+def _of_shipped(ascent: Ascent, situation: str) -> str:
+    if not ascent.requests:
+        return f"The later rows have no request{in_situation(situation)}."
+    rung = ascent.shipped
+    lost, worst = (
+        {label: percent(own[rung], sign="") for label, own in each.items()}
+        for each in [ascent.losses, ascent.worst_losses]
+    )
+    losses = listed(f"{lost[label]} of the {named([label])} (at worst {worst[label]})" for label in lost)
+    return f'The shipped rung {rung} lost {losses}{in_situation(situation)}, so its verdict is "{ascent.verdict}".'
+
+
+def _after_a_check(run: Run) -> str:
+    ascents = run.certificate.ascents
+    said = [_of_shipped(ascent, name) for name, ascent in ascents.items() if ascent.shipped]
+    new = [
+        f"rung {each.rung}{in_situation(name)}" for name, each in ascents.items() if each.rung not in (0, each.shipped)
+    ]
+    if new:
+        said.append(f"With 97.5% confidence the true loss of {listed(new)} is within your budget of {budget_of(run)}.")
+    return " ".join(said)
+
+
 def _how_sure(found: Findings) -> str:
+    if found.run.certificate.shipped:
+        return _after_a_check(found.run)
     if found.outcome is Outcome.SHIP:
         return _guarantee(found.run)
     nothing_passed = found.outcome is Outcome.NOTHING_SAFE and found.run.certificate.verdict != "kept"
@@ -58,17 +84,17 @@ def _spot(run: Run, spot: Spot) -> str:
 
 
 def _weak_spots(found: Findings) -> str:
-    if found.outcome is not Outcome.SHIP or not found.weak_spots:
+    if not found.ships or not found.weak_spots:
         return ""
     worst_of_group = {spot.group: spot for spot in reversed(found.weak_spots)}
     spots = [_spot(found.run, spot) for spot in found.weak_spots if worst_of_group[spot.group] is spot]
-    return f"The budget holds for the mean. The loss is clearly over it {'; '.join(spots)}."
+    return f"The budget is for the mean. The loss is clearly over it {'; '.join(spots)}."
 
 
 def _latest_window(found: Findings) -> str:
     losses = {label: found.losses("window", label)["loss"] for label in found.run.certificate.protect}
     over = {label: own.iloc[-1] for label, own in losses.items() if len(own) > 1 and own.iloc[-1] > found.budget}
-    if found.outcome not in (Outcome.SHIP, Outcome.LOSS_GROWS) or not over:
+    if not (found.ships or found.outcome is Outcome.LOSS_GROWS) or not over:
         return ""
     label = found.growing or max(over, key=over.__getitem__)
     latest, earlier = (percent(loss, sign="") for loss in [over[label], losses[label].iloc[:-1].mean()])
@@ -134,7 +160,7 @@ def _set_aside(run: Run) -> str:
     rows = "test" if run.about.split in ("replay", "time") else "log"
     return f"Of the {rows}'s rows that sets aside {listed(large)}." if large else ""
 
-# %% ../../nbs/16_present/03_facts.ipynb #05a1f8c4
+# %% ../../nbs/16_present/03_facts.ipynb #3499c09a
 _MISSES = {"at_least": "too few flagged items", "pin": "a pinned item missing"}
 
 
@@ -157,7 +183,7 @@ def _rules(found: Findings) -> str:
         return ""
     row = run.rules_cost.iloc[0]
     share = f" ({percent(row['difference'] / row['without'])})" if row["without"] else ""
-    on_top = ", and the budget comes on top of that" * (found.outcome is Outcome.SHIP)
+    on_top = ", and the budget comes on top of that" * found.ships
     return (
         f'{rules_kept(run, found.advised)} The rules take the accuracy of "{run.roles.reference}" from '
         f"{number(row['without'])} to {number(row['with'])}{share}{on_top}."
@@ -191,20 +217,30 @@ def _to_get_a_safe_setting(run: Run) -> str:
 
 
 def online_size(found: Findings) -> str:
-    """How many users an online test of the advised system needs, and with how many lists; empty if none would do."""
-    run = found.run
-    as_tested, with_one = (found.online_users(spread) for spread in [run.spread, run.list_spread])
-    if np.isnan(as_tested):
+    """How many users an online test of the advised system needs, and for how long; empty if the log does not tell."""
+    if (size := found.online_size) is None:
         return ""
-    lists = f"{run.about.test_requests / run.about.test_users:.1f}"
-    if lists == "1.0":
-        return f"about {as_tested:,.0f} users in each group, with one list each"
-    otherwise = "" if np.isnan(with_one) else f", or {with_one:,.0f} with one"
-    return f"about {as_tested:,.0f} users in each group with {lists} lists each, as here{otherwise}"
+    too_few = f", where this log has {size.known:,} in all" * (2 * size.users > size.known)
+    return f"about {size.users:,.0f} users in each arm for {counted(size.days, 'day')}{too_few}"
+
+
+def _after_checking(found: Findings) -> str:
+    if found.outcome is Outcome.STEP_DOWN:
+        return "Serve this result in place of the earlier one. A new run may find a better setting for today's data."
+    if found.outcome is Outcome.CANNOT_TELL:
+        needed = [each.users_needed for each in found.run.certificate.ascents.values() if each.verdict == "undecided"]
+        size = f" About {max(needed):,.0f} test users would decide it." * (not np.isnan(needed).any())
+        return f"Check a longer period against the same run.{size}"
+    return (
+        "Serve this result in place of the earlier one. " * (found.outcome is Outcome.STEP_UP)
+        + "Check it again on newer rows."
+    )
 
 
 def _next_step(found: Findings) -> str:
     run = found.run
+    if run.certificate.shipped:
+        return _after_checking(found)
     if found.outcome is Outcome.NOTHING_SAFE:
         return _to_get_a_safe_setting(run)
     if run.about.warnings:

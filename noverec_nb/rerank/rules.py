@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rules', 'for_rules', 'ItemRules', 'note_unmet', 'InOrder']
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #03bdeb44
+# %% ../../nbs/05_rerank/12_rules.ipynb #defe6ecc
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
@@ -28,6 +28,7 @@ from ..core.requests import Train
 from ..data.attributes import cells_of, check_value, column_of, flagged, long_table, values_of
 from ..data.features import column_names
 from ..data.given import check_exclusions, exclusions_in
+from ..data.worth import named_columns
 from .greedy import Greedy
 
 # %% ../../nbs/05_rerank/12_rules.ipynb #50123fee
@@ -114,10 +115,11 @@ class Rules:
             excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #11fe8931
-def for_rules(data: Dataset, rules: Rules) -> Dataset:
-    """`data` with only those columns of the items table that `rules` name, and those of the log that are features."""
+# %% ../../nbs/05_rerank/12_rules.ipynb #048e55fa
+def for_rules(data: Dataset, rules: Rules, values: Iterable[str | None] = ()) -> Dataset:
+    """`data` with only those columns of the items that `rules`, its meaning or `values` name, or that are features."""
     columns = dict.fromkeys(column_of(data, name) for name in [*rules.at_most, *rules.at_least])
+    columns |= dict.fromkeys(named_columns(data, *values))
     if data.listed is None and data.attributes is not None:  # With newer rows, the features are made again.
         columns |= dict.fromkeys(column_of(data, name) for name in column_names(data.feature_columns))
     return replace(data, attributes=long_table({column: cells_of(data, column) for column in columns}))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Choices', 'targets_table', 'with_ladder']
 
-# %% ../../nbs/13_search/07_choices.ipynb #8abcb498
+# %% ../../nbs/13_search/07_choices.ipynb #5dc9bc8f
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,7 @@ import pandas as pd
 from ..core.ids import TEXT
 from ..core.kernels import Array
 from ..data.folds import Fold
-from ..experiment.certificate import Conditions
+from ..experiment.certificate import Conditions, Shipped, nothing_shipped
 from ..experiment.ladder import order_rungs
 from ..experiment.plan import Plan, Roles
 from ..experiment.run import PoolSize
@@ -27,7 +27,7 @@ from ..pipeline.unknown import lack_scores, typical_scores
 from .discovery import losses, search_discovery
 from .validation import Validation
 
-# %% ../../nbs/13_search/07_choices.ipynb #3cca54e6
+# %% ../../nbs/13_search/07_choices.ipynb #6c3033d8
 @dataclass(frozen=True, eq=False)
 class Choices:
     """All that validation decided."""
@@ -38,9 +38,10 @@ class Choices:
     trials: pd.DataFrame
     rungs: list[Knobs]  # From rung 0, the reference
     ladder: pd.DataFrame  # Each rung on validation
-    pool: PoolSize
+    pool: PoolSize | None
     heldout: pd.DataFrame  # The validation's targets
     conditions: Conditions  # As far as the validation settles them
+    shipped: Shipped = nothing_shipped  # In a check, what is in service
 
 
 def targets_table(fold: Fold, judged: Array) -> pd.DataFrame:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['conclude']
 
-# %% ../../nbs/13_search/09_conclude.ipynb #a95fc1df
+# %% ../../nbs/13_search/09_conclude.ipynb #436d7f40
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
@@ -16,9 +16,9 @@ import pandas as pd
 from ..core.ids import TEXT
 from ..core.interfaces import average
 from ..core.messages import counted, note
-from ..core.requests import NO_HISTORY
-from ..data.folds import Protocol
-from ..data.replay import WINDOWS, Replay
+from ..core.requests import NO_HISTORY, Requests
+from ..data.folds import Protocol, shuffled_users
+from ..data.replay import Replay
 from ..data.values import show_time
 from ..experiment.certificate import CERTIFIED, Certificate, Conditions, certify, rung_name
 from ..experiment.plan import Plan, Roles
@@ -28,14 +28,15 @@ from ..experiment.testing import Example, Scored, examples
 from ..metrics.names import REPEAT_METRICS
 from ..pipeline.components import Components
 from ..pipeline.correction import KNOBS
-from ..pipeline.pipeline import Pipeline
+from ..pipeline.pipeline import Pipeline, pools_of
+from ..pipeline.profile import SAMPLE, Profile
 from ..pipeline.sources import Unruled
 from ..rerank.rules import note_unmet
 from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #b0f76a59
+# %% ../../nbs/13_search/09_conclude.ipynb #8f67ca95
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -73,10 +74,9 @@ def _comparisons(by_user: Mapping[str, Measurements], roles: Roles, certificate:
     # For the chosen system against the reference, the ladder has the last word.
     ours = (table["system"] == roles.chosen) & (table["reference"] == roles.reference)
     table.loc[ours, ["verdict", "users_needed"]] = None, np.nan
-    table.loc[ours & table["metric"].isin(certificate.protect), ["verdict", "users_needed"]] = (
-        certificate.verdict,
-        certificate.main.users_needed,
-    )
+    stepped = all(ascent.rung == ascent.passed for ascent in certificate.ascents.values()) and certificate.shipped
+    said = ("kept", np.nan) if stepped else (certificate.verdict, certificate.main.users_needed)
+    table.loc[ours & table["metric"].isin(certificate.protect), ["verdict", "users_needed"]] = said
     return table
 
 
@@ -146,7 +146,7 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         if undefined and np.ndim(values) and not label.startswith(REPEAT_METRICS[:2]):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/13_search/09_conclude.ipynb #db97ff84
+# %% ../../nbs/13_search/09_conclude.ipynb #86832ea6
 def _periods(protocol: Protocol, scored: Scored) -> dict[str, tuple[str, str]]:
     """The first and the last time of the test's targets, and in a replay those of each window."""
     targets = scored.last.targets
@@ -173,6 +173,7 @@ def _about(design: Design, scored: Scored) -> About:
     requests = scored.values.requests
     cold = requests["situation"] == NO_HISTORY
     replay = design.protocol if isinstance(design.protocol, Replay) else None
+    times = scored.last.targets.every_row.timestamps
     return About(
         name=design.data.name,
         split=design.split,
@@ -185,28 +186,48 @@ def _about(design: Design, scored: Scored) -> About:
         sampled=replay is not None and replay.sampled,
         cold_users=0 if scored.last.candidates is not None else int(cold.sum()),
         refresh_reason=design.refresh_reason,
-        unknown_share=replay.unknown_share(WINDOWS["test"], targets=True) if replay else np.nan,
+        unknown_share=replay.unknown_share(replay.test_windows, targets=True) if replay else np.nan,
+        ends=None if scored.last.candidates is None or times is None else times.max().item(),
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #030c73f8
+# %% ../../nbs/13_search/09_conclude.ipynb #2d8bf259
+def _profile(scored: Scored, reference: Pipeline) -> Profile:
+    """Of the candidates for everyone, as a nightly job would bring them, and not only of those that were judged."""
+    fold = scored.last
+    offered = fold.candidates
+    if offered is None:
+        users = shuffled_users(fold.train, seed=0)[:SAMPLE]
+        offered = pools_of([reference.source], scored.components, Requests.of(fold.train), users)[0].lists
+    return Profile.of(offered, fold.train.relative_popularity, reference.k)
+
+
+def _tested(design: Design, plan: Plan, reference: Pipeline, choices: Choices) -> tuple[Certificate, Scored]:
+    roles = choices.roles
+    beside = {name: each for name, each in choices.systems.items() if name != roles.reference}
+    if reference.components.recipe.rules:
+        beside["unruled"] = replace(reference, source=Unruled(reference.source))
+    conditions = _conditions(design, choices)
+    certificate, scored = certify(
+        reference,
+        choices.rungs,
+        design.protocol.folds("test"),
+        plan.options.budget,
+        plan.protect,
+        plan.metrics,
+        conditions,
+        beside,
+        choices.shipped,
+    )
+    if conditions.typical_scores:
+        certificate = replace(certificate, conditions=replace(conditions, profile=_profile(scored, reference)))
+    return certificate, scored
+
+# %% ../../nbs/13_search/09_conclude.ipynb #65e79175
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
     reference = replace(choices.systems[roles.reference], components=components)
-    beside = {name: each for name, each in choices.systems.items() if name != roles.reference}
-    if components.recipe.rules:
-        beside["unruled"] = replace(reference, source=Unruled(reference.source))
-    folds = design.protocol.folds("test")
-    certificate, everything = certify(
-        reference,
-        choices.rungs,
-        folds,
-        plan.options.budget,
-        plan.protect,
-        plan.metrics,
-        _conditions(design, choices),
-        beside,
-    )
+    certificate, everything = _tested(design, plan, reference, choices)
     chosen = replace(reference, knobs=choices.rungs[certificate.rung])
     names = {name: name for name in choices.systems}
     scored = _renamed(everything, names | {roles.reference: rung_name(0), roles.chosen: CERTIFIED}, plan)
@@ -239,10 +260,9 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         groups=_groups(scored, roles, certificate.protect),
         about=_about(design, scored),
         pool=choices.pool,
-        rules_cost=_rules_cost(everything, plan) if "unruled" in beside else None,
+        rules_cost=_rules_cost(everything, plan) if "unruled" in everything.lists else None,
         verdicts=comparisons.dropna(subset="verdict")[["system", "reference", "verdict", "users_needed"]],
         spread={name: pd.Series(each[accuracy]).std() for name, each in by_user.items()},
-        list_spread={name: scored.values.list_spread(name, accuracy) for name in by_user},
         unmet=_unmet(scored, roles.chosen, options.k),
         better={metric.label: metric.better for metric in plan.metrics},
         unnamed_metrics=unnamed_metrics,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BATCH_SCORES', 'Recommender']
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #665573f2
+# %% ../../nbs/15_serve/03_recommender.ipynb #5273c696
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +21,7 @@ from fasteners import ReaderWriterLock
 from ..core.bars import long_call
 from ..core.dataset import Dataset, runs_of
 from ..core.events import Events
-from ..core.ids import TEXT, Lookup, as_id, find, like
+from ..core.ids import TEXT, Lookup, as_id, like
 from ..core.kernels import Array, in_parallel
 from ..core.lists import Lists, stack, top_k
 from ..core.messages import InputError, check_choice, check_count, collect_notes, counted, note
@@ -41,12 +41,12 @@ from ..pipeline.pipeline import Pipeline
 from ..pipeline.reasons import explained
 from ..rerank.rules import InOrder, note_unmet
 from ..scorers.recommend import check_new_users, note_gaps, user_blocks
-from ..search.checks import left_out, without_bots
+from ..search.checks import drop_users, left_out, without_bots
 from .asking import askers_of, in_same_visit, plain_choice, requests_at, time_of, with_clicks
 from .served import Served
 from ..store.models import SavedModel
 
-# %% ../../nbs/15_serve/03_recommender.ipynb #43f64f75
+# %% ../../nbs/15_serve/03_recommender.ipynb #d36e81ce
 BATCH_SCORES = 1_000_000_000
 _NEW = pd.Index(["new"])
 _OBSERVED = -1  # In `Events.rows`: a row that came after the fit
@@ -63,11 +63,6 @@ def _likeness(data: Dataset, item: int) -> Array:
     by_features = np.empty(data.n_items)
     similarities(data.space(), item, np.arange(data.n_items), by_features)
     return np.asarray((by_users + np.nan_to_num(by_features)) / 2)
-
-
-def _without(data: Dataset, users: list[Hashable]) -> Dataset:
-    """`data` without the rows of the users with these ids."""
-    return data.where(~np.isin(data.every_row.users, find(data.user_ids, users))) if users else data
 
 
 def _codes_for(ids: pd.Index, known: Lookup) -> tuple[Array, pd.Index]:
@@ -123,10 +118,10 @@ class Recommender(Served):
         """Take in new rows, in place. Histories and counters follow them at once; no model is fitted again."""
         try:
             rows, columns, dates = as_before(rows, self.terms.reading, columns, dates)
-            newer = read_tables(rows, None, "rows", columns, dates, None, quiet=True)
+            newer = read_tables(rows, None, "rows", columns, dates, None, quiet=True, named=self.data.meaning)
         except NoRows:
             return
-        if len((newer := _without(newer, self.terms.bots)).every_row):
+        if len((newer := drop_users(newer, self.terms.bots)).every_row):
             with self._lock.write_lock():
                 self._take_in(conformed(newer, self._known))
 
@@ -175,7 +170,7 @@ class Recommender(Served):
     def log_for(cls, log: Dataset, terms: Terms, *newer: Any) -> tuple[Dataset, Terms]:
         """As for any model, less the run's bots and any new ones."""
         log, terms = super().log_for(log, terms, *newer)
-        log, named = without_bots(_without(log, terms.bots), terms.keep_bots)
+        log, named = without_bots(drop_users(log, terms.bots), terms.keep_bots)
         return log, replace(terms, bots=[*terms.bots, *left_out(named, log)])
 
     @cached_property

@@ -40,8 +40,11 @@ from ..rerank.rules import ItemRules, note_unmet
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #d63f91c7
+# %% ../../nbs/15_serve/04_tuned.ipynb #7b61ed6a
 _PADDING = {"", "-1", str(2**32 - 1), str(2**64 - 1)}  # The last two are -1 without a sign.
+
+
+_UNLIKE = "unlike: "
 
 
 def _spare(ids: pd.Index) -> pd.Index:
@@ -102,6 +105,9 @@ def note_counts(counts: Mapping[str, int], k: int) -> None:
     if counts["short"]:
         note(f"{counted(counts['short'], 'short list')}: fewer than {k} of the candidates could be listed.")
     note_unmet(counts)
+    if unlike := [name.removeprefix(_UNLIKE) for name in counts if name.startswith(_UNLIKE)]:
+        remedy = "Run `nr.check` (noverec check) on them and on later choices, or tune again"
+        note(f"These candidates are unlike those of the test: {unlike[0]}. The budget may not hold. {remedy}.")
 
 
 class TunedReranker(Served):
@@ -119,6 +125,7 @@ class TunedReranker(Served):
         self._depth = conditions.depth
         self._typical = np.array(conditions.typical_scores)
         self._reads_scores = conditions.scored
+        self._profile = conditions.profile
 
     @staticmethod
     def _prepare(data: Dataset) -> Dataset:
@@ -202,6 +209,8 @@ class TunedReranker(Served):
         counts["short"] = int(np.count_nonzero(lists.lengths < pipeline.k))
         counts["new"] = int(np.count_nonzero(own.items == self.data.n_items))
 
+        if self._profile and (how := self._profile.difference(own, self.fitted_on.relative_popularity, pipeline.k)):
+            counts[_UNLIKE + how] = 1
         pinned = rules.pinned if rules else np.arange(0)
         return asking.table(self._in_callers_ids(lists, places, candidates, pinned)).infer_objects(), counts
 

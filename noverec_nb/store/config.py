@@ -21,7 +21,7 @@ from ..data.jsonl import MAX_DEPTH, check_depth, too_deep
 from ..data.known import EMBEDDED, KNOWN
 from ..experiment.options import Options, declared
 
-# %% ../../nbs/14_store/04_config.ipynb #531d10dc
+# %% ../../nbs/14_store/04_config.ipynb #b825e15f
 def config_text(
     origin: Mapping[str, Any],  # The files that the run read
     command: str,
@@ -30,7 +30,7 @@ def config_text(
 ) -> str:
     """The TOML that repeats a run."""
     settings = {**origin, **{name: getattr(options, name) for name in declared(command)}}
-    for name in ["goals", "protect", "metrics"]:  # Without its cutoff, a metric follows `k`.
+    for name in settings.keys() & {"goals", "protect", "metrics"}:  # Without its cutoff, a metric follows `k`.
         labels = [unnamed_metrics.get(label, label) for label in settings[name]]
         settings[name] = [re.sub(rf"@{settings['k']}\b", "", label) for label in labels]
     if isinstance(settings.get("columns"), Mapping):

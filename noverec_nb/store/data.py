@@ -23,7 +23,10 @@ from ..core.meaning import Meaning
 from ..data.attributes import long_table
 from .folders import read_json, write_json
 
-# %% ../../nbs/14_store/02_data.ipynb #1be038e4
+# %% ../../nbs/14_store/02_data.ipynb #52e83da8
+_BY_ITEM = ("listed", "item_counts", "item_worths")
+
+
 def type_name(dtype: Any) -> str:
     """A column's type, under a name that every version of pandas gives it."""
     return "str" if dtype == TEXT else str(dtype)
@@ -51,7 +54,7 @@ def _take_apart(data: Dataset) -> tuple[dict[str, Any], dict[str, Any]]:
     )  # Their order is all that matters.
     arrays = {
         name: column
-        for name, column in {**vars(rows), "listed": data.listed, "item_counts": data.item_counts}.items()
+        for name, column in (vars(rows) | {name: getattr(data, name) for name in _BY_ITEM}).items()
         if column is not None
     }
     words: dict[str, Any] = {"name": data.name, "notes": data.notes, "feature_names": data.feature_names}
@@ -82,6 +85,7 @@ def _put_together(arrays: Mapping[str, Any], words: Mapping[str, Any]) -> Datase
         **vars(rows),
         listed=arrays.get("listed"),
         item_counts=arrays.get("item_counts"),
+        item_worths=arrays.get("item_worths"),
         features=sparse.csr_array(parts, shape=tuple(words["shape"])) if "shape" in words else None,
         feature_names=tuple(words["feature_names"]),
         titles=None if words["titles"] is None else np.array(words["titles"], dtype=object),

@@ -151,7 +151,14 @@ def _check_format_1(folder: Path, info: Mapping[str, Any], data: Dataset, tables
     if users.min() < users["accurate"] or not users["accurate"]:
         raise ValueError("lists.csv lacks some lists")
 
-# %% ../../nbs/14_store/05_formats.ipynb #7dca02d5
+# %% ../../nbs/14_store/05_formats.ipynb #e4df4dfb
+def _last_time(period: list[str] | None) -> float | None:
+    """The end of the minute in which a period ended, from its words."""
+    if not period:
+        return None
+    return float(period[-1][5:]) if period[-1].startswith("time ") else pd.Timestamp(period[-1]).timestamp() + 59
+
+
 def _from_format_2(info: dict[str, Any], data: Dataset, tables: Tables) -> dict[str, Any]:
     options = info["options"]
     ladder = info["ladder"]
@@ -173,6 +180,7 @@ def _from_format_2(info: dict[str, Any], data: Dataset, tables: Tables) -> dict[
         "command": "run" if info["signals"] else "tune",
         "rules": options["rules"],
         "default": info["roles"]["chosen"],
+        "data": info["data"] | {"ends": _last_time(info["data"]["periods"].get("test"))},
         "bots": left_out(info["named_users"], data),
         "implied": implied | {"frontier": {**implied.get("frontier", {}), "tail": None}},
         "options": options | {"protect": [accuracy]} | ({"refresh": LIVE} if info["data"]["split"] == "replay" else {}),
