@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONLINE_TEST', 'OnlineTest', 'abtest']
 
-# %% ../../nbs/17_api/08_abtest.ipynb #c9c39d16
+# %% ../../nbs/17_api/08_abtest.ipynb #6f4020f0
 from dataclasses import replace
 from importlib.metadata import version
 from os import PathLike
@@ -20,14 +20,12 @@ from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.events import in_seconds, in_unit
 from ..core.messages import InputError, check_choice, check_share, collect_notes, counted, note
-from ..data.columns import ColumnSpec
-from ..data.files import Input
+from ..data.columns import ColumnSpec, found_among, parse_columns
+from ..data.files import Input, open_table, short_name
 from ..data.known import load
-from ..data.newer import columns_in
 from ..data.read import interpreted
-from ..data.tables import open_tables
 from ..data.values import parse_time, show_time
-from ..data.worth import check_values
+from ..data.worth import check_named
 from ..experiment.arms import read_arms
 from ..experiment.effects import ERRORS
 from ..experiment.online import Online
@@ -38,7 +36,7 @@ from ..present.online import draw_test, online_advice, render_test
 from ..present.summary import as_text
 from ..store.folders import Folder
 
-# %% ../../nbs/17_api/08_abtest.ipynb #8b013f9e
+# %% ../../nbs/17_api/08_abtest.ipynb #28fe9fe8
 ONLINE_TEST = Folder("online test", "test.json", format=1, maker="`noverec abtest`")
 
 
@@ -139,10 +137,9 @@ def abtest(
     check_choice("looks", looks, ERRORS)
     given = Options(**options)
     with collect_notes() as notes:
-        if columns is not None:  # Each table is read with those of the `columns` that it has.
-            log, items, arms = open_tables({"data": log, "items": items, "arms": arms}, columns)[0].values()
-        dealt = read_arms(arms, share, columns)
-        columns = columns and columns_in(columns, log, items)
+        table = open_table(arms, short_name(arms, "arms"), parse_columns(columns))
+        dealt = read_arms(table, share, columns)
+        columns = found_among(columns, table.frame.columns)
         with collect_notes(quiet=True):
             data = load(log, items, features=given.features, value=given.value, columns=columns, dates=dates)
         for text in data.notes:
@@ -153,8 +150,7 @@ def abtest(
             data = replace(data.before(_time_in(data, end)), origin=data.origin)
             if not len(data):
                 raise InputError(f"{data.name} has no choice before {end}. Check `end`.")
-        if data.meaning.value:
-            check_values(data)
+        check_named(data)
         test = OnlineTest(data, dealt, _start(data, start), budget, share, looks)
         _note_users(test)
     return replace(test, notes=tuple(notes))

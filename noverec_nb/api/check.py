@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['check']
 
-# %% ../../nbs/17_api/07_check.ipynb #84848c93
+# %% ../../nbs/17_api/07_check.ipynb #f77bd804
 from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike
@@ -20,17 +20,18 @@ from ..core.bars import long_call
 from ..core.dataset import Dataset
 from ..core.lists import Lists
 from ..core.messages import InputError, collect_notes
-from ..data.columns import ColumnSpec
-from ..data.files import Input
+from ..data.columns import ColumnSpec, found_among, parse_columns, plain
+from ..data.files import Input, open_table
 from ..data.folds import Fold
 from ..data.gather import Gathered, gather, name_sources
 from ..data.later import Afterwards, note_untimed, rows_after, unseen, with_later
-from ..data.newer import columns_in
 from ..data.read import interpreted, origin_of, read
 from ..data.refresh import period_in
-from ..data.tables import open_tables
+from ..data.worth import check_named
 from ..experiment.certificate import Conditions
 from ..experiment.execution import on_cluster
+from ..experiment.options import Options, names_of
+from ..experiment.plan import groups_in
 from ..experiment.run import Run
 from ..pipeline.unknown import lack_scores
 from ..rerank.rules import for_rules
@@ -39,11 +40,13 @@ from ..search.checks import drop_users, left_out, without_bots
 from ..search.design import Design
 from ..serve.served import newer_rows
 
-# %% ../../nbs/17_api/07_check.ipynb #e2c0801a
+# %% ../../nbs/17_api/07_check.ipynb #ab864d89
 def _as_the_run_took_it(run: Run, data: Dataset) -> Dataset:
     data = interpreted(data, run.data.feature_columns, **run.data.meaning.choices).ordered(run.options.seed)
     run.recipe.rules.check_newer(run.data, data)
-    return for_rules(data, run.recipe.rules)
+    data = for_rules(data, run.recipe.rules, [] if run.data.attributes is None else run.data.attributes.columns)
+    check_named(data)
+    return data
 
 
 def _of_log(run: Run, newer: Dataset) -> tuple[Run, Design]:
@@ -61,17 +64,17 @@ def _of_log(run: Run, newer: Dataset) -> tuple[Run, Design]:
 def _read_apart(
     run: Run, data: Input, items: Input, candidates: Input, columns: ColumnSpec, dates: str | None
 ) -> tuple[Dataset, dict[str, Input], dict[str, Any]]:
-    """The later rows; the opened candidates; and how to read those. Each table gets the `columns` that it has."""
+    """The later rows; the opened candidates; and how to read those."""
+    chosen = parse_columns(columns or run.reading.get("columns"))
     offered = name_sources(candidates, "candidates")
-    in_tables = {f"the table {name!r}": each for name, each in offered.items() if not isinstance(each, Lists)}
-    tables, _ = open_tables({"data": data, "items": items, **in_tables}, columns)
-    offered = {name: tables.get(f"the table {name!r}", each) for name, each in offered.items()}
-    columns = columns or run.reading.get("columns")
-    dates = dates or run.reading.get("dates")
-    of_log = tables["data"], tables["items"]
-    newer = newer_rows(run.data, {}, *of_log, columns_in(columns, *of_log), dates)
-    reading = {"columns": columns_in(columns, *offered.values()), "dates": dates}
-    return newer, offered, reading
+    tables = {name: open_table(each, name, chosen) for name, each in offered.items() if not isinstance(each, Lists)}
+    columns = found_among(columns, [name for table in tables.values() for name in table.frame.columns])
+    newer = newer_rows(run.data, run.reading, data, items, columns, dates)
+    return (
+        newer,
+        offered | tables,
+        {"columns": found_among(chosen, chosen.values()), "dates": dates or run.reading.get("dates")},
+    )
 
 
 def _of_candidates(run: Run, newer: Dataset, offered: Mapping[str, Input], **reading: Any) -> tuple[Gathered, Design]:
@@ -95,6 +98,21 @@ def _of_candidates(run: Run, newer: Dataset, offered: Mapping[str, Input], **rea
     return inputs, Design(inputs.train.population, "periods", Afterwards(fold))
 
 
+def _asking_more(run: Run, users: Input, given: Options, columns: ColumnSpec) -> tuple[Run, ColumnSpec]:
+    """The run with any questions that it did not ask. Its goals keep their meaning, and its groups their protection."""
+    for name in ["value", "providers"]:
+        if (own := getattr(run.options, name)) and plain(getattr(given, name) or own) != plain(own):
+            raise InputError(f"The run was tested with `{name}={own}`. Leave `{name}` out, or make a new run.")
+    meaning = run.data.meaning.choosing(value=given.value, providers=given.providers)
+    protect_groups = given.protect_groups or run.options.protect_groups
+    options = replace(run.options, by=names_of(given.by or run.options.by) or None, protect_groups=protect_groups)
+    members = run.members
+    if users is not None or members is None or options.by != run.options.by:
+        members, left = groups_in(users, options, columns or run.reading.get("columns"))
+        columns = columns and left
+    return replace(run, data=replace(run.data, meaning=meaning), options=options, members=members), columns
+
+
 def _check_kind(run: Run, candidates: Input) -> None:
     if run.command == "tune" and candidates is None:
         remedy = "Pass that model's `candidates` (--candidates) for the later rows, made before them"
@@ -113,6 +131,7 @@ def check(
     candidates: Input = None,  # For a result of `tune`: your model's candidates for the later rows
     system: str | None = None,  # What was shipped, such as "rung-3"; by default what the run advised
     parts: Mapping[str, Any] | None = None,  # For a loaded run: whatever was given as an object, by name or label
+    users: Input = None,  # A table with a row for each user, whose columns `by` may name; by default the run's
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`; by default the run's
     dates: str | None = None,  # As for `read`; by default the run's
@@ -121,17 +140,18 @@ def check(
     """Test the shipped rung on later rows, and name the rung to serve from now on."""
     origin = {"run": origin_of(run) if not isinstance(run, Run) else "<a result in memory>", "data": origin_of(data)}
     origin |= {"items": origin_of(items), "candidates": origin_of(candidates), "system": system}
+    origin |= {"users": origin_of(users)}
     before: Run = run if isinstance(run, Run) else Result.load(run)
     _check_kind(before, candidates)
     shipped = shipped_by(before, system)
     objects = {**before.objects, **(parts or {})}
-    before = replace(before, data=replace(before.data, meaning=before.data.meaning.choosing(**options)))
     with collect_notes() as notes, on_cluster(client):
+        before, left = _asking_more(before, users, Options(**options), columns)
         if candidates is None:
-            before, design = _of_log(before, newer_rows(before.data, before.reading, data, items, columns, dates))
+            before, design = _of_log(before, newer_rows(before.data, before.reading, data, items, left, dates))
             after = tested_again(before, design, shipped, objects)
         else:
-            newer, offered, reading = _read_apart(before, data, items, candidates, columns, dates)
+            newer, offered, reading = _read_apart(before, data, items, candidates, left, dates)
             inputs, design = _of_candidates(before, newer, offered, **reading)
             after = with_tuned_lists(tested_again(before, design, shipped, objects), inputs)
     return signed(after, replace(after.data, notes=()), notes, origin | {"columns": columns, "dates": dates})

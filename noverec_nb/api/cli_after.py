@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_CHECK', 'Share', 'check', 'assign', 'abtest']
 
-# %% ../../nbs/17_api/12_cli_after.ipynb #db94c1f8
+# %% ../../nbs/17_api/12_cli_after.ipynb #b7ca20a7
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,11 +14,11 @@ import typer
 
 from .cli_lists import Items, Out
 from .cli_runs import print_result
-from .cli_settings import Config, Scheduler, given, settings_of, with_flags
+from .cli_settings import Config, Scheduler, Users, given, settings_of, with_flags
 from ..core.messages import InputError
 from ..present.terminal import Columns, Dates, command, printable, say
 
-# %% ../../nbs/17_api/12_cli_after.ipynb #9840fb9a
+# %% ../../nbs/17_api/12_cli_after.ipynb #a1cb11fc
 DEFAULT_CHECK = Path("noverec-check")
 Share = Annotated[float, typer.Option(help="The treatment's share of the users.")]
 
@@ -40,6 +40,7 @@ def check(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help=f"The folder to serve from now on.  [default: {DEFAULT_CHECK}]")
     ] = None,
+    users: Users = None,
     scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,

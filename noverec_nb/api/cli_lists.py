@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Train', 'Items', 'Out', 'Recs', 'evaluate', 'rerank', 'blend']
 
-# %% ../../nbs/17_api/10_cli_lists.ipynb #a139e983
+# %% ../../nbs/17_api/10_cli_lists.ipynb #575f8f4e
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +17,7 @@ from noverec_nb.api.cli_settings import (
     Config,
     Exclude,
     Scheduler,
+    Users,
     excluded,
     settings_of,
     with_flags,
@@ -24,13 +25,24 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError, check_choice
 from ..present.terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/17_api/10_cli_lists.ipynb #660e6d40
+# %% ../../nbs/17_api/10_cli_lists.ipynb #88f30ddb
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write .csv, .parquet or .xlsx instead of printing CSV.")
 ]
 Recs = Annotated[list[Path], typer.Argument(help="Files of user_id, item_id and score, rank or both.")]
+
+
+def _print_who_gains(scores: Any, k: int) -> None:
+    """The groups' accuracy and value, and the ten providers with the most exposure."""
+    if scores.groups is not None and len(groups := scores.groups):
+        shown = groups[groups["metric"].isin([scores.columns[0], f"Value@{k}"])]
+        print_table(shown.drop(columns=["reference", "users_needed"]), "\nBy group")
+    if (providers := scores.providers) is not None:
+        largest = providers.groupby("provider")["exposure"].sum().nlargest(10).index
+        shown = providers.set_index("provider").loc[largest].reset_index()
+        print_table(shown, "\nThe providers with the most exposure")
 
 
 @with_flags
@@ -50,6 +62,7 @@ def evaluate(
     ] = None,
     comparisons: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the paired comparisons.")] = None,
     per_user: Annotated[Path | None, typer.Option(metavar="FILE", help="Save each user's values.")] = None,
+    users: Users = None,
     scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,
@@ -61,7 +74,7 @@ def evaluate(
 
     with command():
         for path in [comparisons, per_user]:
-            check_output(path, [*recs, test, train, items])
+            check_output(path, [*recs, test, train, items, users])
         if comparisons and per_user and comparisons.resolve() == per_user.resolve():
             raise InputError(f"--comparisons and --per-user are both {per_user}. Give each a file of its own.")
         if table is not None:
@@ -69,7 +82,7 @@ def evaluate(
             if as_json:
                 raise InputError("--table and --json both print the means. Choose one.")
         options |= {"k": k, "metrics": metrics, "budget": budget, "columns": columns, "dates": dates}
-        scores = evaluate(recs, test, train, items, client=scheduler, **options)
+        scores = evaluate(recs, test, train, items, users=users, client=scheduler, **options)
         for path, detail in [(per_user, scores.per_user), (comparisons, scores.comparisons)]:
             if path:
                 write_table(detail, path)
@@ -83,6 +96,7 @@ def evaluate(
             title = f"Difference from {scores.index[0]}, with its 95% interval"
             title = f"\n{title}; the verdict allows a loss of {budget * 100:g}%"
             print_table(scores.comparisons.drop(columns=["reference", "users_needed"]), title)
+        _print_who_gains(scores, k)
 
 
 def _rerank_by_method(settings: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DEFAULT_OUT', 'print_result', 'run', 'recommend', 'tune']
 
-# %% ../../nbs/17_api/11_cli_runs.ipynb #ea9a9883
+# %% ../../nbs/17_api/11_cli_runs.ipynb #0a7e8cce
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from noverec_nb.api.cli_settings import (
     Config,
     Exclude,
     Scheduler,
+    Users,
     excluded,
     given,
     settings_of,
@@ -25,7 +26,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError
 from ..present.terminal import Columns, Dates, command, print_table, printable, say
 
-# %% ../../nbs/17_api/11_cli_runs.ipynb #d18ed4c3
+# %% ../../nbs/17_api/11_cli_runs.ipynb #eeccc38a
 DEFAULT_OUT = Path("noverec-run")
 
 
@@ -47,6 +48,7 @@ def run(
     ] = "movietweetings-100k",
     items: Items = None,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help=f"The run folder.  [default: {DEFAULT_OUT}]")] = None,
+    users: Users = None,
     scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,
@@ -141,6 +143,7 @@ def tune(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the outcome as JSON.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the tuned lists of all users.")] = None,
+    users: Users = None,
     scheduler: Scheduler = None,
     columns: Columns = None,
     dates: Dates = None,
@@ -185,7 +188,7 @@ def tune(
         )
         return
     say(tuning.summary)
-    say("Chosen: " + ", ".join(f"{name} {value}" for name, value in tuning.chosen.items()))
+    say("Chosen: " + (", ".join(f"{name} {value}" for name, value in tuning.chosen.items() if value) or "nothing"))
     print_table(
         tuning.comparisons.drop(columns=["system", "reference"]),
         "Tuned minus the candidates' own top k",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate']
 
-# %% ../../nbs/17_api/01_evaluate.ipynb #ac2ed253
+# %% ../../nbs/17_api/01_evaluate.ipynb #f965c7ea
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -13,26 +13,33 @@ import numpy as np
 import pandas as pd
 
 from ..core.bars import long_call
-from ..core.interfaces import Metric
+from ..core.interfaces import Metric, average
 from ..core.kernels import Array
 from ..core.messages import InputError, check_choice, check_count, check_share, collect_notes, counted, note
 from ..core.requests import Requests
 from ..data.columns import ColumnSpec
 from ..data.files import Input
 from ..data.gather import Gathered, gather, name_sources
+from ..data.people import groups_of, members_among
+from ..data.worth import check_named
 from ..experiment.execution import on_cluster
+from ..experiment.options import Options
+from ..experiment.plan import groups_in
+from ..experiment.providers import provider_table
 from ..experiment.statistics import Measurements, compare, errors_of, means, measure, with_jackknife
-from ..experiment.values import by_user, numbered
-from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics
+from ..experiment.values import Values, by_user, numbered
+from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics, metrics_for
 from ..present.publish import paper_table, with_p_values
 from ..serve.parts import is_folder, read_parts
 
-# %% ../../nbs/17_api/01_evaluate.ipynb #48193184
+# %% ../../nbs/17_api/01_evaluate.ipynb #88134bfb
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
-    _metadata = ["comparisons", "significance", "per_user", "spread", "better", "notes"]
+    _metadata = ["comparisons", "groups", "providers", "significance", "per_user", "spread", "better", "notes"]
     comparisons: pd.DataFrame  # The paired difference of each other system from the reference, with its interval
+    groups: pd.DataFrame | None  # With `users`: the same differences in each group, with its size and both means
+    providers: pd.DataFrame | None  # With that option: each one's exposure and choices under each system
     significance: pd.DataFrame  # For the same differences: the standard `error`, `p`, and `p_holm`
     per_user: pd.DataFrame  # `system, user_id`, then each metric that has a value for each user
     spread: pd.DataFrame | None  # From `pool`: the standard deviation over the runs
@@ -102,7 +109,41 @@ def _per_user(measured: Mapping[str, Measurements], train: Requests, users: np.n
     return pd.concat(parts, ignore_index=True)
 
 
-def _evaluation(inputs: Gathered, metrics: list[Metric], reference: str, budget: float) -> Evaluation:
+def _watched(inputs: Gathered, k: int) -> list[Metric]:
+    """Those of the metrics of `value` and `providers` that the inputs allow."""
+    data = inputs.train.population
+    check_named(data)
+    return [
+        each
+        for each in get_metrics(metrics_for(data.meaning.value, data.meaning.providers), k)
+        if each.needs <= inputs.has
+    ]
+
+
+def _by_group(
+    measured: Mapping[str, Measurements], groups: Mapping[str, Array], reference: str, budget: float
+) -> pd.DataFrame:
+    """Each system against the reference in each group. A verdict of `lost` allows for the number of groups."""
+    parts = [(by, name, own == name) for by, own in groups.items() for name in sorted(set(own) - {""})]
+    tables = [pd.DataFrame(columns=["by", "group", "users"])] * (not parts)
+    for by, name, rows in parts:
+        own = Values(pd.DataFrame({"user": np.arange(len(rows))}), measured).where(rows).systems
+        table = compare(own, [(system, reference) for system in own], budget, among=len(parts))
+        table.insert(3, "mean", [average(values) for each in own.values() for values in each.values()])
+        table.loc[table["system"] == reference, "difference":] = np.nan
+        tables.append(pd.DataFrame({"by": by, "group": name, "users": rows.sum()}, table.index).join(table))
+    return pd.concat(tables, ignore_index=True)
+
+
+def _providers(inputs: Gathered, k: int) -> pd.DataFrame | None:
+    data = inputs.train.population
+    systems = {name: lists.top(k) for name, lists in inputs.lists.items()}
+    return provider_table(systems, inputs.test, data) if data.meaning.providers else None
+
+
+def _evaluation(
+    inputs: Gathered, metrics: list[Metric], reference: str, budget: float, members: pd.DataFrame | None
+) -> Evaluation:
     """Measure every system on everyone who has a list or a held-out row, and compare each with the reference."""
     for metric in metrics:
         inputs.require(metric.needs, metric.label)
@@ -119,6 +160,11 @@ def _evaluation(inputs: Gathered, metrics: list[Metric], reference: str, budget:
     table.spread = None
     table.better = {metric.label: metric.better for metric in metrics}
     table.per_user = _per_user(measured, inputs.train, users)
+    table.groups = None
+    data = inputs.train.population
+    if members is not None:
+        groups = groups_of(members_among(members, data.user_ids), data.user_ids, np.unique(inputs.train.askers[users]))
+        table.groups = _by_group(measured, groups, reference, budget)
     return table
 
 
@@ -138,6 +184,10 @@ def evaluate(
     events: str | Mapping[str, float] | None = None,  # As for `read`
     target: str | Sequence[str] | None = None,  # As for `read`
     features: str | Sequence[str] | None = None,  # As for `read`
+    value: str | None = None,  # As for `read`. It adds the metrics `Value` and `ListedValue`.
+    providers: str | None = None,  # As for `read`. It adds the table `providers`, and the small ones' share.
+    users: Input = None,  # A table with a row for each user, whose columns `by` may name
+    by: str | Sequence[str] | None = None,  # Columns of `users`, for the table `groups`
     client: Any = None,  # A Dask client, or a scheduler's address, to read a folder's parts on
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
@@ -148,8 +198,10 @@ def evaluate(
     if not (wanted := get_metrics(DEFAULT_METRICS if metrics is None else metrics, k)):
         raise InputError("`metrics` is empty. Name at least one, or leave it out.")
     choices: dict[str, Any] = {"events": events, "target": target, "min_rating": min_rating, "repeats": repeats}
-    depth = max(metric.k for metric in wanted)
+    choices |= {"value": value, "providers": providers}
+    depth = max(k, *(metric.k for metric in wanted))
     with collect_notes() as notes:
+        members, columns = groups_in(users, Options(by=by), columns)
         sources = name_sources(recs, "recs")
         with on_cluster(client):
             sources |= {name: read_parts(one, depth, columns, dates) for name, one in sources.items() if is_folder(one)}
@@ -166,6 +218,8 @@ def evaluate(
         )
         reference = next(iter(inputs.lists)) if reference is None else reference
         check_choice("reference", reference, inputs.lists)
-        table = _evaluation(inputs, _possible(wanted, inputs, k) if metrics is None else wanted, reference, budget)
+        wanted = get_metrics([*(_possible(wanted, inputs, k) if metrics is None else wanted), *_watched(inputs, k)])
+        table = _evaluation(inputs, wanted, reference, budget, members)
+        table.providers = _providers(inputs, k)
     table.notes = tuple(notes)
     return table

@@ -20,7 +20,7 @@ from ..experiment.statistics import JACKKNIFE_GROUPS
 from ..present.publish import with_p_values
 from ..store.runs import read_run, run_folder
 
-# %% ../../nbs/17_api/02_pooling.ipynb #ab41fae9
+# %% ../../nbs/17_api/02_pooling.ipynb #95a13cd4
 _PAIR = ["system", "reference", "metric"]
 
 
@@ -91,6 +91,7 @@ def pool(
     by_system = pd.concat([pd.DataFrame(table) for table in tables]).groupby("system", sort=False)
 
     pooled = Evaluation(by_system.agg(pd.Series.mean, skipna=False))
+    pooled.groups = pooled.providers = None
     pooled.spread = by_system.agg(pd.Series.std, skipna=False)
     pooled.better = tables[0].better
     pooled.significance = tests = with_p_values(_errors(tables, per_user))

@@ -34,7 +34,7 @@ from ..store.data import checksum
 from ..store.folders import read_json
 from ..store.runs import RUN, manifest, read_run, run_folder, write_run
 
-# %% ../../nbs/17_api/04_result.ipynb #34e52e11
+# %% ../../nbs/17_api/04_result.ipynb #ec2a7db9
 class Result(Run):
     """The tables of a run, with its summary, figures, report and chosen system."""
 
@@ -61,7 +61,7 @@ class Result(Run):
 
     @property
     def chosen(self) -> dict[str, Any]:
-        """The knobs of the chosen system: `tail`, `novelty`, `rarity`, `correction`, `method` and `diversity`."""
+        """The knobs of the chosen system: those of the correction, and the re-ranker's `method` and `diversity`."""
         return {knob: getattr(self.systems[self.roles.chosen].knobs, knob) for knob in KNOBS}
 
     @property
@@ -103,8 +103,8 @@ class Result(Run):
     ) -> Figure:
         """One of the report's figures.
 
-        They are frontier, ladder, history, windows, situations, groups, intervals, exposure and systems, and for
-        the paper's systems planes, hybrid, mmr, lambda and sensitivity.
+        They are frontier, ladder, history, windows, situations, groups, intervals, exposure, members, providers and
+        systems, and for the paper's systems planes, hybrid, mmr, lambda and sensitivity.
         """
         return draw(self, name)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['with_options', 'signed', 'run']
 
-# %% ../../nbs/17_api/05_run.ipynb #4ca8d27f
+# %% ../../nbs/17_api/05_run.ipynb #e1285a44
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,16 +20,17 @@ from ..core.messages import collect_notes
 from ..data.columns import ColumnSpec
 from ..data.files import Input
 from ..data.known import load
-from ..data.read import IN_MEMORY, interpreted
+from ..data.read import IN_MEMORY, interpreted, origin_of
 from ..experiment.execution import on_cluster
 from ..experiment.options import Options, declared
+from ..experiment.plan import groups_in
 from ..experiment.run import Run
 from ..present.findings import Findings
 from ..search.systems import run_experiment
 from ..store.config import config_text
 from ..store.data import checksum
 
-# %% ../../nbs/17_api/05_run.ipynb #62d9b690
+# %% ../../nbs/17_api/05_run.ipynb #7fd57306
 def with_options(function: Function) -> Function:
     """Put the options of the command that has this function's name in place of its `**options`."""
     *own, _ = inspect.signature(function).parameters.values()
@@ -64,6 +65,7 @@ def run(
     data: Input = "movietweetings-100k",  # A `Dataset`, or anything that `nr.load` takes
     items: Input = None,  # As for `nr.load`
     *,
+    users: Input = None,  # A table with a row for each user, whose columns `by` may name
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
@@ -76,9 +78,12 @@ def run(
     """
     given = Options(**options)
     with on_cluster(client):
+        with collect_notes() as about_users:
+            members, left = groups_in(users, given, columns)
         named = {name: getattr(given, name) for name in ["features", "value", "providers"]}
-        log = load(data, items, columns=columns, dates=dates, **named)
+        log = load(data, items, columns=left, dates=dates, **named)
         log = interpreted(log, given.features, **given.choices)
         with collect_notes() as notes:
-            done = run_experiment(log, given)
-    return signed(done, log, notes, log.origin or {"data": IN_MEMORY})
+            done = run_experiment(log, given, members)
+    origin = {**(log.origin or {"data": IN_MEMORY}), "users": origin_of(users)}
+    return signed(done, log, [*about_users, *notes], origin | ({} if columns is None else {"columns": columns}))

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['with_space', 'with_tuned_lists', 'tune']
 
-# %% ../../nbs/17_api/06_tune.ipynb #f97466f1
+# %% ../../nbs/17_api/06_tune.ipynb #ff1dae8b
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from .result import Result
 from .run import signed, with_options
@@ -22,12 +23,11 @@ from ..data.gather import Gathered, Period, gather_periods, name_sources
 from ..data.read import origin_of
 from ..experiment.execution import on_cluster
 from ..experiment.options import Options
-from ..experiment.plan import Roles, make_plan, options_for
+from ..experiment.plan import Roles, groups_in, make_plan, options_for, with_columns
 from ..experiment.run import Run
 from ..pipeline.sources import Candidates, Source
 from ..pipeline.unknown import COMMON
 from ..present.findings import Findings
-from ..rerank.rules import for_rules
 from ..search.accurate import most_accurate
 from ..search.choices import with_ladder
 from ..search.conclude import conclude
@@ -36,7 +36,7 @@ from ..search.validation import Validation, note_sample, validations
 from ..serve.settings import to_serve
 from ..serve.tuned import TunedReranker
 
-# %% ../../nbs/17_api/06_tune.ipynb #6448824a
+# %% ../../nbs/17_api/06_tune.ipynb #66c5bbdd
 def with_space(inputs: Gathered) -> Gathered:
     """The same inputs, with their features laid out for many lists."""
     return replace(inputs, train=replace(inputs.train, population=inputs.train.population.with_space()))
@@ -58,7 +58,7 @@ def with_tuned_lists(run: Run, inputs: Gathered) -> Run:
     return replace(run, tuned=tuned)
 
 
-def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> Run:
+def _experiment(inputs: Gathered, later: Gathered | None, options: Options, members: pd.DataFrame | None) -> Run:
     """Search on `inputs`, and climb the ladder on the `later` period or else on half of the users."""
     candidates = inputs.only_lists()
     k = options.k
@@ -69,10 +69,9 @@ def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> R
         inputs.require(needs, name)
     if candidates.items.shape[1] <= k:
         note(f"No user has more than {k} candidates, so only their order can change. Pass about {10 * k} a user.")
-    plan.components.recipe.rules.check_on(inputs.train.population)
-    data = for_rules(inputs.train.population, plan.components.recipe.rules)
+    data = with_columns(inputs.train.population, options)
     protocol = _protocol(inputs, later, options.seed)
-
+    design = Design(data, protocol.kind, protocol).with_groups(members)
     offered = candidates.items[candidates.items >= 0]
     source = Candidates(holds_new=bool(np.mean(data.popularity[offered] == 0) < COMMON))
     (whole,) = validations(protocol, plan.components, [source], plan.metrics).values()
@@ -81,7 +80,7 @@ def _experiment(inputs: Gathered, later: Gathered | None, options: Options) -> R
     reference, _ = most_accurate(whole, source, k)
     roles = Roles(chosen="tuned", reference="candidates", baseline="candidates")
     choices = with_ladder({roles.reference: reference}, roles, on, [], plan)
-    run = conclude("tune", Design(data, protocol.kind, protocol), plan, plan.components, choices)
+    run = conclude("tune", design, plan, plan.components, choices)
     searched = candidates.of_users(on[source].folds[0].users)
     return with_tuned_lists(replace(run, candidates=inputs.train.table(searched)), inputs)
 
@@ -96,6 +95,7 @@ def tune(
     *,
     test: Input = None,  # The held-out interactions of a later period, on which the ladder is climbed
     test_candidates: Input = None,  # The model's candidates for that period
+    users: Input = None,  # A table with a row for each user, whose columns `by` may name
     client: Any = None,  # A Dask client, or a scheduler's address
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
@@ -112,9 +112,10 @@ def tune(
             Period({name + " (test)" * (name in periods[0].lists): one for name, one in offered.items()}, test)
         )
     with collect_notes() as notes, on_cluster(client):
-        inputs, *later = gather_periods(periods, train, items, columns, dates, None, given.features, **given.choices)
-        run = _experiment(inputs, later[0] if later else None, given)
+        members, left = groups_in(users, given, columns)
+        inputs, *later = gather_periods(periods, train, items, left, dates, None, given.features, **given.choices)
+        run = _experiment(inputs, later[0] if later else None, given, members)
     files = {"candidates": candidates, "validation": validation, "train": train, "items": items}
-    files |= {"test": test, "test_candidates": test_candidates}
+    files |= {"test": test, "test_candidates": test_candidates, "users": users}
     origin = {name: origin_of(source) for name, source in files.items()} | {"columns": columns, "dates": dates}
     return signed(run, run.data, notes, origin)

@@ -97,7 +97,7 @@ def runs_of(firsts: Array, lengths: Array) -> Array:
     """The positions of several runs, one after the other. Each starts at one of `firsts`."""
     return np.asarray(np.repeat(firsts - np.cumsum(lengths) + lengths, lengths) + np.arange(lengths.sum()))
 
-# %% ../../nbs/09_core/08_dataset.ipynb #9e26fe92
+# %% ../../nbs/09_core/08_dataset.ipynb #a0bf799e
 @kernel
 def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Array) -> Array:
     held = np.empty(len(users), np.bool_)
@@ -166,6 +166,11 @@ class Dataset:
     @property
     def population(self) -> "Dataset":
         """The data behind counts and distances: this one. `Requests` have another."""
+        return self
+
+    @property
+    def as_fitted(self) -> "Dataset":
+        """The data that the lists' models knew: this one. `Requests` may have another."""
         return self
 
     @property

@@ -18,7 +18,7 @@ from .kernels import Array, kernel, over_rows, subkernel
 from .limits import Limits
 from .messages import counted
 
-# %% ../../nbs/09_core/10_lists.ipynb #8e429157
+# %% ../../nbs/09_core/10_lists.ipynb #71a81475
 @dataclass(frozen=True, eq=False, repr=False)
 class Lists:
     """A ranked list of distinct items for each of some users."""
@@ -66,6 +66,10 @@ class Lists:
     def at(self, rows: Array | slice) -> Self:
         """The lists in these rows."""
         return replace(self, users=self.users[rows], items=self.items[rows], scores=self.scores[rows])
+
+    def mean_of(self, values: Array) -> Array:
+        """Per list: the mean over its items of `values`, which has one entry per item; NaN for an empty list."""
+        return np.asarray(self.lookup(values, 0).sum(axis=1) / np.where(self.lengths > 0, self.lengths, np.nan))
 
     def lookup(self, values: Array, padding: float = np.nan) -> Array:
         """Users by ranks: each listed item's entry in `values`, which has one entry per item."""

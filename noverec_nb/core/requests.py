@@ -20,7 +20,7 @@ from .lists import Lists
 from .similarity import Space
 from .state import State
 
-# %% ../../nbs/09_core/14_requests.ipynb #6c125e73
+# %% ../../nbs/09_core/14_requests.ipynb #4716e26a
 NEW_VISIT = "new visit"
 SAME_VISIT = "same visit"
 NO_HISTORY = "no history"
@@ -38,6 +38,7 @@ class Requests:
     debuts: Array | None = None  # The time of each item's first row, before which it may not be listed
     listed: Array | None = None  # The catalogue, if it is not that of `population`
     alike: Space | None = None  # The distances between items, if they are not those of `population`
+    earlier: Dataset | None = None  # What the models were fitted on, if `population` has later rows too
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
@@ -51,6 +52,11 @@ class Requests:
     def user_ids(self) -> pd.Index:
         """The id of each request's user. An id may repeat."""
         return self.past.user_ids
+
+    @property
+    def as_fitted(self) -> Dataset:
+        """The data that the lists' models knew."""
+        return self.population if self.earlier is None else self.earlier
 
     @property
     def owners(self) -> Array:

@@ -91,7 +91,7 @@ def _targets(asked: Requests, drawn: pd.DataFrame, data: Dataset) -> Dataset:
         asked.user_ids, data.item_ids, **vars(merge(rows, data.meaning)), name=data.name, meaning=data.meaning
     )
 
-# %% ../../nbs/10_data/23_replay.ipynb #88fbdd3e
+# %% ../../nbs/10_data/23_replay.ipynb #4d551aea
 @dataclass(frozen=True, eq=False)
 class Replay(Protocol):
     """Six windows in time, each with a fit on the rows before it."""
@@ -217,7 +217,7 @@ class Replay(Protocol):
                 asked=replace(asked, population=before),
                 users=np.flatnonzero(served & (asked.activity > 0)),
                 targets=targets,
-                judge=replace(asked, population=after),
+                judge=replace(asked, population=after, earlier=before),
                 window=window,
                 strangers=np.flatnonzero(served & (asked.activity == 0)),
             )

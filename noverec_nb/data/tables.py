@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_columns', 'one_item_a_row', 'note_columns', 'open_tables', 'Log', 'read_log']
 
-# %% ../../nbs/10_data/10_tables.ipynb #e9e3a186
+# %% ../../nbs/10_data/10_tables.ipynb #853020c5
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,13 +33,13 @@ from noverec_nb.data.cells import (
     refuse,
     refuse_column,
 )
-from .columns import COUNTS, USUAL, ColumnSpec, match_roles, parse_columns, plain
+from .columns import COUNTS, USUAL, ColumnSpec, Found, match_roles, parse_columns, plain
 from .doubts import check_order, check_returns
 from .files import Input, Table, check_size, is_file, open_table
 from .moments import FEW, refuse_far, time_cells
 from .values import read_amounts, read_numbers, read_times
 
-# %% ../../nbs/10_data/10_tables.ipynb #342f2bc8
+# %% ../../nbs/10_data/10_tables.ipynb #05064dc9
 _EXTRA = ("event", "quantity", "label", "visit")  # Roles that a log without a header has only if they are named
 
 
@@ -155,7 +155,7 @@ def open_tables(
     if sparse.issparse(log) and "items" in opened and opened["items"] is None:  # An empty column is an item too.
         opened["items"] = ItemTable(pd.Series(np.arange(log.shape[1])))
     names = [name for table in opened.values() if isinstance(table, Table) for name in table.frame.columns]
-    names += read_before
+    names += [*read_before, *(name for name in chosen.values() if isinstance(name, Found))]
     if absent := [name for name in chosen.values() if name and plain(name) not in map(plain, names)]:
         files = ", ".join(opened[name].name for name, source in sources.items() if is_file(source)) or "the input"
         there = ", ".join(map(repr, list(dict.fromkeys(names))[:20]))

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['Value', 'SMALL', 'with_value', 'is_of_log', 'typical_worths', 'item_values', 'check_values', 'Providers',
-           'providers_of', 'from_small', 'check_providers', 'named_columns']
+           'providers_from', 'providers_of', 'from_small', 'check_named']
 
-# %% ../../nbs/10_data/25_worth.ipynb #e48516d1
+# %% ../../nbs/10_data/25_worth.ipynb #7529fd10
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import pandas as pd
@@ -19,13 +19,14 @@ from scipy import sparse
 from ..core.dataset import Dataset
 from ..core.kernels import Array
 from ..core.messages import InputError, counted, note
-from .attributes import cells_of, column_of, named_values
+from .attributes import cells_of, column_of, has_column, named_values
 from .columns import plain
 from .files import Table
 from .values import read_amounts
 
-# %% ../../nbs/10_data/25_worth.ipynb #ac2856aa
+# %% ../../nbs/10_data/25_worth.ipynb #be57e17d
 Value = TypeVar("Value")
+_LACKS = "was read from neither the items table nor the log"
 
 
 def _kept(data: Dataset, key: str, work_out: Callable[[], Value]) -> Value:
@@ -47,9 +48,8 @@ def with_value(data: Dataset, value: str | None) -> Dataset:
 
 def is_of_log(data: Dataset, name: str) -> bool:
     """Is `name` the log's column of values, and no column of the items?"""
-    of_items = data.attributes is not None and plain(name) in map(plain, data.attributes.columns)
     held = data.worths is not None or data.item_worths is not None
-    return held and plain(name) == plain(data.meaning.value) and not of_items
+    return held and plain(name) == plain(data.meaning.value) and not has_column(data, name)
 
 
 def typical_worths(data: Dataset) -> Array:
@@ -63,10 +63,11 @@ def typical_worths(data: Dataset) -> Array:
 
 
 def _of_items(data: Dataset, name: str) -> Array:
-    column = column_of(data, name, "`value` (--value)")
+    column = column_of(data, name, "`value` (--value)", _LACKS)
     assert data.attributes is not None
     cells = data.attributes[column].dropna()
-    if cells.dtype.kind not in "iuf" or plain(column) != plain(name):
+    is_number = pd.to_numeric(cells.head(100).astype(object), errors="coerce").notna().any()
+    if not is_number or plain(column) != plain(name):
         flagged, are_flags = named_values(data, name)
         if are_flags or plain(column) != plain(name):
             return np.asarray(np.bincount(flagged.index.to_numpy(int), minlength=data.n_items) > 0, float)
@@ -99,7 +100,7 @@ def check_values(data: Dataset, name: str | None = None) -> None:
     if negative := np.count_nonzero(values < 0):
         note(f"{counted(negative, 'item')} with a negative value in {name!r}: a choice of one counts against the list.")
 
-# %% ../../nbs/10_data/25_worth.ipynb #21e44740
+# %% ../../nbs/10_data/25_worth.ipynb #8015eced
 SMALL = 0.2
 
 
@@ -112,15 +113,18 @@ class Providers(NamedTuple):
     ranks: Array  # Per provider: the share of all pairs that is with it, or with those that are no larger
 
     @property
+    def owned(self) -> Array:
+        """Per item: has it a provider?"""
+        return np.asarray(np.diff(self.shares.indptr) > 0)
+
+    @property
     def small(self) -> Array:
         """Per provider: is it a small one?"""
         return np.asarray(self.ranks <= SMALL + 1e-12)
 
 
-def _providers(data: Dataset, name: str) -> Providers:
-    pairs = cells_of(data, column_of(data, name, "`providers` (--providers)")).reset_index().drop_duplicates()
-    if pairs.empty:
-        raise InputError(f"The column {name!r} names no provider. Fill it, or leave `providers` out.")
+def providers_from(pairs: pd.DataFrame, data: Dataset) -> Providers:
+    """The providers, given each distinct pair of an item's code and a provider's name."""
     items = pairs.iloc[:, 0].to_numpy(int)
     codes, names = pd.factorize(pairs.iloc[:, 1], sort=True)
     shares = sparse.csr_array((1 / np.bincount(items)[items], (items, codes)), shape=(data.n_items, len(names)))
@@ -128,6 +132,13 @@ def _providers(data: Dataset, name: str) -> Providers:
     rising = np.sort(sizes)
     ranks = rising.cumsum()[np.searchsorted(rising, sizes, side="right") - 1] / (sizes.sum() or 1)
     return Providers(names, shares, sizes, ranks)
+
+
+def _providers(data: Dataset, name: str) -> Providers:
+    pairs = cells_of(data, column_of(data, name, "`providers` (--providers)", _LACKS)).reset_index().drop_duplicates()
+    if pairs.empty:
+        raise InputError(f"The column {name!r} names no provider. Fill it, or leave `providers` out.")
+    return providers_from(pairs, data)
 
 
 def providers_of(data: Dataset, name: str | None = None) -> Providers:
@@ -143,15 +154,9 @@ def from_small(data: Dataset) -> Array:
     return _kept(data, "from small", lambda: np.asarray(providers.shares @ providers.small.astype(float)))
 
 
-def check_providers(data: Dataset) -> None:
-    """Refuse a column that is not there, and note the items that it leaves out."""
-    if unowned := np.count_nonzero((data.popularity > 0) & (providers_of(data).shares.sum(axis=1) == 0)):
+def check_named(data: Dataset) -> None:
+    """Check the columns that `value` and `providers` name, if they name any."""
+    if data.meaning.value:
+        check_values(data)
+    if data.meaning.providers and (unowned := np.count_nonzero(data.popularity * ~providers_of(data).owned)):
         note(f"{counted(unowned, 'item')} without a provider in {data.meaning.providers!r}, counted for none.")
-
-
-def named_columns(data: Dataset, *more: Any) -> list[str]:
-    """The columns of the items that `value` and `providers` name, and `more` columns of values."""
-    values = [name for name in [data.meaning.value, *more] if name and not is_of_log(data, name)]
-    columns = [column_of(data, name, "`value` (--value)") for name in values]
-    providers = data.meaning.providers
-    return columns + ([column_of(data, providers, "`providers` (--providers)")] if providers else [])

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['hit_size']
 
-# %% ../../nbs/12_experiment/07_guard.ipynb #a30fa74e
+# %% ../../nbs/12_experiment/07_guard.ipynb #84e65d3d
 import numpy as np
 
 from ..core.interfaces import Metric
 from ..core.kernels import Array, kernel
+from ..core.requests import Train
 from ..metrics.accuracy import Accuracy
+from ..metrics.taken import Taken
 
-# %% ../../nbs/12_experiment/07_guard.ipynb #41cbdfe4
+# %% ../../nbs/12_experiment/07_guard.ipynb #53dbd424
 @kernel
 def _moments(
-    before: Array, after: Array, chances: Array, gains: Array, weights: Array, kept: float
+    before: Array, after: Array, chances: Array, gains: Array, weights: Array, kept: float, worth: Array
 ) -> tuple[float, float]:
     """The two sums. `chances` has those of the items `before` and then `after`; `weights` is requests by (p, d)."""
     squares = 0.0
@@ -32,7 +34,7 @@ def _moments(
                 change = gains[rank_after[item]] if rank_after[item] >= 0 else 0.0
                 change -= 0.0 if side else kept * gains[rank]
                 rank_after[item] = -1  # An item of both lists counts once.
-                square = (change * weights[row, 1]) ** 2
+                square = (change * weights[row, 1] * (worth[item] if len(worth) else 1.0)) ** 2
                 squares += chances[side, row, rank] * weights[row, 0] * square
                 fourths += chances[side, row, rank] * weights[row, 0] * square**2
     return squares, fourths
@@ -45,14 +47,21 @@ def hit_size(
     targets: Array,  # How many each request has
     users: Array,  # The number of each request's user
     budget: float,
+    train: Train | None = None,  # For a metric in which each item has its own worth
 ) -> float | None:
-    """What each imagined user gains or loses; None for a metric that depends on more than the ranks of the hits."""
-    if not isinstance(metric, Accuracy) or metric.label != f"{metric.name}@{metric.k}":
-        return None
+    """What each imagined user gains or loses; None for a metric that is no sum over the hits."""
     ranks = np.arange(1, metric.k + 1)
-    by_rank = metric.of_hits(np.eye(metric.k, dtype=bool), np.ones(metric.k, int), ranks)
-    by_targets = metric.of_hits(np.broadcast_to(ranks == 1, (len(targets), metric.k)), targets, ranks) / by_rank[0]
+    worth = np.zeros(0)
+    if isinstance(metric, Taken) and train is not None:
+        by_rank = np.ones(metric.k)
+        by_targets = np.ones(len(targets))
+        worth = metric.worth(train).astype(float)
+    elif isinstance(metric, Accuracy) and metric.label == f"{metric.name}@{metric.k}":
+        by_rank = metric.of_hits(np.eye(metric.k, dtype=bool), np.ones(metric.k, int), ranks)
+        by_targets = metric.of_hits(np.broadcast_to(ranks == 1, (len(targets), metric.k)), targets, ranks) / by_rank[0]
+    else:
+        return None
     weights = np.column_stack([targets, by_targets / np.bincount(users)[users]])
     gains = np.pad(by_rank.astype(float), (0, max(lists[0].shape[1] - metric.k, 0)))
-    squares, fourths = _moments(*lists, np.stack(chances).clip(0), gains, weights, 1 - budget)
+    squares, fourths = _moments(*lists, np.stack(chances).clip(0), gains, weights, 1 - budget, worth)
     return float(np.sqrt(fourths / squares)) if squares > 0 else None

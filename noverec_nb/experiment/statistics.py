@@ -115,7 +115,7 @@ def errors_of(systems: Mapping[str, Measurements], pairs: Iterable[tuple[str, st
     ]
     return pd.DataFrame(rows, columns=["system", "reference", "metric", "difference", "error", "freedom"])
 
-# %% ../../nbs/12_experiment/01_statistics.ipynb #78a902bb
+# %% ../../nbs/12_experiment/01_statistics.ipynb #bbf9e02f
 class Verdict(NamedTuple):
     """Whether accuracy stayed within the budget."""
 
@@ -173,6 +173,7 @@ def compare(
     systems: Mapping[str, Measurements],  # By system, all on the same users in the same order
     pairs: Iterable[tuple[str, str]],  # (system, reference)
     budget: float = 0.05,
+    among: int = 1,  # As for `verdict`
 ) -> pd.DataFrame:
     """The paired difference in each metric for each pair. NDCG also gets a verdict against the budget."""
     rows = []
@@ -180,7 +181,9 @@ def compare(
         for label, values in systems[system].items():
             against = systems[reference][label]
             budgeted = label.startswith("NDCG@")
-            judgement = verdict(np.asarray(values), np.asarray(against), budget) if budgeted else (None, np.nan)
+            judgement = (
+                verdict(np.asarray(values), np.asarray(against), budget, None, among) if budgeted else (None, np.nan)
+            )
             rows.append((system, reference, label, *difference(values, against), *judgement))
     columns = ["system", "reference", "metric", "difference", "low", "high", "verdict", "users_needed"]
     return pd.DataFrame(rows, columns=columns).astype({"verdict": TEXT})

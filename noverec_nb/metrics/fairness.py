@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['GROUPS', 'head_items', 'ARP', 'APLT', 'TailCoverage', 'profile_mean', 'user_groups', 'group_means', 'DeltaGAP',
-           'GroupGap', 'ProviderGini', 'ProviderDisparity']
+           'GroupGap', 'SmallProviders', 'ProviderGini', 'ProviderDisparity']
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #b8e5e19c
+# %% ../../nbs/04_metrics/10_fairness.ipynb #96228c9a
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -20,9 +20,12 @@ from ..core.kernels import Array
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, counted, note
 from ..core.requests import Train
+from ..data.attributes import has_column
 from ..data.cells import read_ids
 from ..data.files import Input, open_table
+from ..data.given import names_a_file
 from ..data.tables import find_columns
+from ..data.worth import Providers, from_small, providers_from, providers_of
 from .accuracy import NDCG
 from .catalogue import exposure, gini
 from .novelty import Discounted, ExpectedNovelty
@@ -152,11 +155,13 @@ class GroupGap(Metric):
             raise InputError(f"{self.metric.name} has no value for each user, so it has no group gap. Try NDCG or EPC.")
         return float(np.ptp(group_means(values, user_groups(train)[lists.users])))
 
-# %% ../../nbs/04_metrics/10_fairness.ipynb #45752a6f
-def _provider_pairs(providers: Input, train: Train) -> pd.DataFrame:
-    """Each distinct `item` code and `provider` name."""
-    if providers is None:
-        raise InputError("Provider exposure needs each item's provider. Pass `providers`, as in providers=labels.csv.")
+# %% ../../nbs/04_metrics/10_fairness.ipynb #affd5249
+def _providers(providers: Input, train: Train) -> Providers:
+    data = train.population
+    if providers is None or (
+        isinstance(providers, str) and (has_column(data, providers) or not names_a_file(providers))
+    ):
+        return providers_of(data, providers)
     if isinstance(providers, Mapping | pd.Series):
         providers = pd.Series(providers).rename("provider").rename_axis("item_id").reset_index()
     table = open_table(providers, "`providers`", {})
@@ -170,7 +175,22 @@ def _provider_pairs(providers: Input, train: Train) -> pd.DataFrame:
     pairs = pairs[(pairs["item"] >= 0) & (pairs["provider"] != "")].drop_duplicates()
     if pairs.empty:
         raise InputError(f"{table.name} names a provider for none of the items. Check that it uses the same item ids.")
-    return pairs
+    return providers_from(pairs, data)
+
+
+class SmallProviders(Metric):
+    """The share of a list that small providers fill, from 0 to 1."""
+
+    name = "SmallProviders"
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """Training interactions, which say who is small."""
+        return frozenset({"train"})
+
+    def measure(self, lists: Lists, train: Train, test: Dataset) -> Array:
+        """One value per user; NaN for an empty list."""
+        return lists.mean_of(from_small(train.population))
 
 
 @dataclass(frozen=True)
@@ -190,13 +210,12 @@ class ProviderGini(Discounted):
     def table(self, lists: Lists, train: Train) -> pd.DataFrame:
         """Each provider's share of the `exposure` and of the `catalogue`."""
         lists = lists.top(self.k)
-        pairs = _provider_pairs(self.providers, train)
-        items = pairs["item"].to_numpy()
+        providers = _providers(self.providers, train)
         shown = exposure(lists, self.seen(lists))
-        if unowned := np.count_nonzero(np.delete(shown, items)):
+        if unowned := np.count_nonzero(shown[~providers.owned]):
             note(f"Provider exposure leaves out {counted(unowned, 'listed item')} without a provider.")
-        amounts = pd.DataFrame({"exposure": shown[items], "catalogue": 1.0 * train.catalogue[items]})
-        totals = amounts.div(np.bincount(items)[items], axis=0).groupby(pd.Index(pairs["provider"])).sum()
+        amounts = {"exposure": shown @ providers.shares, "catalogue": train.catalogue @ providers.shares}
+        totals = pd.DataFrame(amounts, providers.names.rename("provider"))
         return totals[totals.any(axis=1)] / totals.sum()
 
     def measure(self, lists: Lists, train: Train, test: Dataset) -> float:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .names import METRICS
 
-# %% ../../nbs/04_metrics/16_words.ipynb #f8230a6c
+# %% ../../nbs/04_metrics/16_words.ipynb #46f6f03a
 class Words(NamedTuple):
     """A metric for a lay reader."""
 
@@ -21,6 +21,10 @@ class Words(NamedTuple):
 _EVERYDAY = {
     "NDCG": Words("accuracy", "how near the top of a list the user's choices are"),
     "TailHits": Words("tail hits", "listed items that the user chose and that are no best-sellers"),
+    "Value": Words("value", "what the listed items that the user chose are worth"),
+    "ListedValue": Words("listed value", "what a listed item is worth, chosen or not"),
+    "SmallProviderHits": Words("small providers' hits", "listed items of small providers that the user chose"),
+    "SmallProviders": Words("small providers' share", "how much of a list the small providers fill"),
     "NoveltyPop": Words("novelty", "how little known the listed items are"),
     "ILD": Words("diversity", "how unlike each other the items of one list are"),
     "Coverage": Words("coverage", "the share of the catalogue that is in any list"),

@@ -137,7 +137,7 @@ class Chances(Combiner):
         growth = base * exprel(rise)
         return {"base": base} | {name: growth * above_average[:, at] for at, name in enumerate(self.weights)}
 
-# %% ../../nbs/11_pipeline/05_chances.ipynb #e8a3299d
+# %% ../../nbs/11_pipeline/05_chances.ipynb #fbb774d9
 PENALTY = 2.0  # One over the variance of the prior on each weight
 
 
@@ -240,11 +240,17 @@ def fit_chances(
 
 
 def _rising(batches: Sequence[_Batch], shape: tuple[int, int]) -> Array:
-    """Weights on one signal's two features under which a higher value is always likelier."""
+    """The likeliest weights on one signal's two features under which a higher value is always likelier."""
+    fits = []
     for features in [[0, 1], [0], [1]]:
         free = np.zeros(shape, bool)
         free[0, features] = True
         learnt = _newton(batches, np.zeros(shape), free)
-        if (learnt[free] > 0.1).all():
-            return learnt
-    return np.asarray(free * 0.1)  # The targets say nothing for the signal, but its order is all there is.
+        slopes = learnt[0, 0] + learnt[0, 1] / 3 / (np.array([0, 1]) + 0.02)  # At both ends, and so in between
+        if (slopes > 0.03).all():
+            if len(features) == 2:
+                return learnt
+            fits.append(learnt)
+    if not fits:
+        return np.asarray(free * 0.1)  # The targets say nothing for the signal, but its order is all there is.
+    return min(fits, key=lambda learnt: sum(_loss_and_slopes(batch, learnt)[0] for batch in batches))

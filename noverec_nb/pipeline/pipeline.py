@@ -29,7 +29,7 @@ from .unknown import hold
 from ..rerank.rules import InOrder, ItemRules
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #9a6400c6
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #95a85685
 def n_candidates(k: int) -> int:
     """How many items a re-ranker chooses from."""
     return max(100, 2 * k)
@@ -110,6 +110,10 @@ class Pipeline:
         reranker = self.components.rerankers[knobs.method]
         return reranker if knobs.diversity is None else reranker.at(knobs.diversity)
 
+    def corrected(self, pool: Pool, relevance: Array) -> Array:
+        """Requests by items: the scores after the correction."""
+        return self.knobs.corrected(pool, relevance, self.factors, self.components.aims)
+
     def candidates(self, pool: Pool, relevance: Array) -> Ranked:
         """What the re-ranker chooses from: the best items by corrected score."""
         lists = pool.lists
@@ -118,7 +122,7 @@ class Pipeline:
             places = np.where(lists.items >= 0, np.arange(lists.items.shape[1], dtype=np.int32), np.int32(-1))
             return Ranked(replace(lists, limits=limits), places)
         depth = lists.items.shape[1] if limits else self.k if self.reranker is None else n_candidates(self.k)
-        scores = self.knobs.corrected(pool, relevance, self.factors)
+        scores = self.corrected(pool, relevance)
         if self.source.holds_new and self.knobs.active and not pool.popularity.all():
             scores = scores.copy()
             diversity = float(np.max(self.reranker.diversity)) if self.reranker else 0.0

@@ -66,10 +66,25 @@ def _because(pipeline: Pipeline, shares: Mapping[str, Array], asked: Requests, l
             because[owner[at], rank] += ("; " if nth else "") + names[columns.items(histories.items[at])]
     return because
 
-# %% ../../nbs/11_pipeline/10_reasons.ipynb #9c472e14
+# %% ../../nbs/11_pipeline/10_reasons.ipynb #01c66d09
 def _rank_among(places: Array, ranked_places: Array) -> Array:
     """Requests by ranks: where in `ranked_places` each of `places` is, from 0."""
     return np.asarray((places[:, :, None] == ranked_places[:, None]).argmax(axis=2))
+
+
+def _lifted_for(pipeline: Pipeline, pool: Pool, relevance: Array, final: Ranked) -> Array:
+    """Requests by ranks: the words for the knobs that added most to each listed item's score."""
+    others = {
+        "it is little known": {"value": 0, "fairness": 0},
+        "it is worth more": {"tail": 0, "novelty": 0, "rarity": 0, "correction": 0, "fairness": 0},
+        "it is from a small provider": {"tail": 0, "novelty": 0, "rarity": 0, "correction": 0, "value": 0},
+    }
+    turned = {words: pipeline.turned(**off, diversity=0) for words, off in others.items()}
+    turned = {words: each for words, each in turned.items() if each.knobs.active} or turned
+    # `value` lifts every item, so each score is set against the best of its pool.
+    scores = [each.corrected(pool, relevance) for each in turned.values()]
+    lifts = [pick(own, final.places, 0) / own.max(axis=1, keepdims=True).clip(1e-30) for own in scores]
+    return np.asarray(np.array(list(turned))[np.argmax(lifts, axis=0)])
 
 
 def _moves(
@@ -81,7 +96,9 @@ def _moves(
     among_candidates = _rank_among(final.places, candidates.places)[listed]
     if pipeline.knobs.resort:
         before = _rank_among(final.places, np.argsort(-relevance, axis=1, kind="stable"))[listed]
-        cause = np.where(among_candidates < k, "it is little known", "it makes the list more varied")
+        cause = np.where(
+            among_candidates < k, _lifted_for(pipeline, pool, relevance, final)[listed], "it makes the list more varied"
+        )
         brought_in = phrase("Brought in from rank ", before + 1, ": ", cause, ".").astype(object)
         reasons = np.where(before < k, f"Among the {k} likeliest choices.", brought_in)
         return pd.DataFrame({"input_rank": before + 1, "reason": reasons})
@@ -102,10 +119,9 @@ def _shares(pipeline: Pipeline, pool: Pool, candidates: Ranked, final: Ranked) -
     def of_listed(values: Array, places: Array = final.places) -> Array:
         return pick(values, places, 0)
 
-    factors = pipeline.factors[final.lists.items] if pipeline.knobs.correction else 1.0
-    factors = factors * (1 + pipeline.knobs.tail * of_listed(np.asarray(pool.tail, float)))
-    shares = {name: of_listed(share) * factors for name, share in pipeline.combiner.shares(pool).items()}
-    shares["unpopularity"] = pipeline.knobs.bonus(of_listed(pool.popularity))
+    bonus, of_one = (of_listed(pipeline.corrected(pool, np.full(pool.lists.items.shape, each))) for each in [0.0, 1.0])
+    shares = {name: of_listed(share) * (of_one - bonus) for name, share in pipeline.combiner.shares(pool).items()}
+    shares["unpopularity"] = bonus
     own_score = of_listed(candidates.lists.scores, _rank_among(final.places, candidates.places))
     shares["reranker"] = final.lists.scores - own_score
     if pool.fixed.any():

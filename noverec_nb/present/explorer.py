@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer']
 
-# %% ../../nbs/16_present/14_explorer.ipynb #0775d69f
+# %% ../../nbs/16_present/14_explorer.ipynb #d2b84086
 from collections.abc import Mapping
 from dataclasses import replace
 from html import escape
@@ -32,7 +32,7 @@ from ..rerank.shared import item_names
 from ..search.design import make_design
 from ..search.validation import validations
 from ..serve.recommender import Recommender
-from ..serve.settings import Model, suited, to_serve
+from ..serve.settings import Model, idle_knobs, suited, to_serve
 from ..serve.tuned import TunedReranker
 
 # %% ../../nbs/16_present/14_explorer.ipynb #88cff921
@@ -133,12 +133,14 @@ def _users_to_show(run: Run) -> list[tuple[str, Any]]:
     ids = rows["user_id"].drop_duplicates()[:1000]
     return list(zip(ids.astype(TEXT), ids.tolist(), strict=True))
 
-# %% ../../nbs/16_present/14_explorer.ipynb #f73cb84d
+# %% ../../nbs/16_present/14_explorer.ipynb #fb5cd582
 _KNOBS = {  # The end of each slider, and what it does
     "tail": (5.0, "Favours likely items that are no best-sellers."),
     "novelty": (2.0, "Holds back the most popular items."),
     "rarity": (0.5, "Lifts obscure items, likely or not."),
     "correction": (1.0, "Holds back what the model shows to everyone."),
+    "value": (5.0, "Favours likely items that are worth more."),
+    "fairness": (2.0, "Lifts the items of small providers."),
     "diversity": (1.0, "Makes the items of one list less alike."),
 }
 _SIGNALS = "A signal is one source of scores. Its slider sets how much it counts, and 0 switches it off."
@@ -205,9 +207,10 @@ class Explorer:
             return any(self._trial.lists(self._pipeline(self._system | each)) != at_start for each in changes)
 
         knobs = {}
+        idle = [*idle_knobs(self._run), *["diversity"] * (not self._start.knobs.method)]
         for name, (largest, _) in _KNOBS.items():
             most = largest if largest == 1 else max(largest, 2 * settings[name])
-            if (name != "diversity" or self._start.knobs.method) and matters([{name: most}, {name: 0}]):
+            if name not in idle and matters([{name: most}, {name: 0}]):
                 knobs[name] = slider(name, settings[name], most)
         weights = {}
         most = 2 if isinstance(combiner, Chances) else 1

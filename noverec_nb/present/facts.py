@@ -5,8 +5,11 @@
 # %% auto #0
 __all__ = ['rules_kept', 'online_size', 'facts']
 
-# %% ../../nbs/16_present/03_facts.ipynb #c4ec3069
+# %% ../../nbs/16_present/03_facts.ipynb #1353cf19
+from collections.abc import Iterable
+
 import numpy as np
+import pandas as pd
 
 from ..core.events import ticks_per_second
 from ..core.messages import counted
@@ -15,9 +18,19 @@ from ..experiment.certificate import Ascent
 from ..experiment.run import Run
 from ..metrics.names import REPEAT_METRICS
 from .findings import Findings, Outcome, Spot
-from .phrases import SIMPLE_LISTS, budget_of, in_situation, listed, named, number, percent, period_of
+from noverec_nb.present.phrases import (
+    SIMPLE_LISTS,
+    between,
+    budget_of,
+    in_situation,
+    listed,
+    named,
+    number,
+    percent,
+    period_of,
+)
 
-# %% ../../nbs/16_present/03_facts.ipynb #d2f861ff
+# %% ../../nbs/16_present/03_facts.ipynb #0ded3014
 def _guarantee(run: Run) -> str:
     certificate = run.certificate
     where = " and".join(in_situation(name) for name, ascent in certificate.ascents.items() if ascent.rung)
@@ -25,6 +38,7 @@ def _guarantee(run: Run) -> str:
         f"With 97.5% confidence the true loss is within your budget of {budget_of(run)}{where}, so the verdict is "
         '"kept". It could be that large.'
     )
+    text += " That holds in each group that could be judged." * run.options.protect_groups
     for name in [name for name, ascent in certificate.ascents.items() if not ascent.rung]:
         text += f' No setting passed{in_situation(name)}, which gets the lists of "{run.roles.reference}".'
     return text
@@ -36,6 +50,8 @@ def _why_nothing_passed(run: Run) -> str:
     worst = {label: losses[1] for label, losses in ascent.worst_losses.items() if len(losses) > 1}
     if not worst or np.isnan(list(worst.values())).any():
         return f"The verdict on the {budget_of(run)} budget is {certificate.verdict}."
+    if ascent.protection and ascent.protection.stopped_by:
+        return "The gentlest setting passed for the mean, but not in every group. So the verdict is undecided."
     label = max(worst, key=worst.__getitem__)
     where = next(in_situation(name) for name, each in certificate.ascents.items() if each is ascent)
     return (
@@ -76,11 +92,15 @@ def _how_sure(found: Findings) -> str:
     return _why_nothing_passed(found.run) if nothing_passed else ""
 
 
+def _loss(spot: Spot) -> str:
+    loss, low, high = (percent(spot.loss + way * spot.error, sign="") for way in [0, -1, 1])
+    return f"{loss} of the {named([spot.label])} ({low} to {high})"
+
+
 def _spot(run: Run, spot: Spot) -> str:
     where = {"window": f"from {period_of(run, spot.group)}", "taste": f"for {spot.group} tastes"}.get(spot.by)
     where = "without a history" if spot.group == "no history" else where or in_situation(spot.group).strip()
-    loss, low, high = (percent(spot.loss + way * spot.error, sign="") for way in [0, -1, 1])
-    return f"{where}, {loss} of the {named([spot.label])} ({low} to {high})"
+    return f"{where}, {_loss(spot)}"
 
 
 def _weak_spots(found: Findings) -> str:
@@ -101,6 +121,52 @@ def _latest_window(found: Findings) -> str:
     return (
         f'From {period_of(found.run, losses[label].index[-1])}, "{found.run.roles.chosen}" lost {latest} of the '
         f"{named([label])}, against {earlier} before. The rise {'is more than' if found.growing else 'may be'} chance."
+    )
+
+# %% ../../nbs/16_present/03_facts.ipynb #392d3e87
+def _names(groups: Iterable[tuple[str, str]]) -> str:
+    names = [f'"{name}" ({by})' for by, name in groups]
+    return listed(names if len(names) < 5 else [*names[:3], f"{len(names) - 3} more"])
+
+
+def _hurt(found: Findings) -> str:
+    if not found.ships or not found.run.by:
+        return ""
+    worst = list({(spot.by, spot.group): spot for spot in reversed(found.hurt_groups)}.values())
+    worst.sort(key=lambda spot: -spot.loss)
+    said = [f'The group "{spot.group}" ({spot.by}) is clearly hurt: it loses {_loss(spot)}.' for spot in worst[:3]]
+    said += [f"So are {len(worst) - 3} more."] * (len(worst) > 3)
+    if worst:
+        return " ".join(said) + " To hold the budget in every group, set protect_groups." * (
+            not found.run.options.protect_groups
+        )
+    changes = pd.concat([-found.losses(by, found.accuracy)["loss"] for by in found.run.by]).dropna()
+    if changes.empty:
+        return "No group is large enough to be shown."
+    spread = f"The change in accuracy runs from {between(changes.min(), changes.max())}, partly by chance."
+    return f"No group by {listed(found.run.by, 'or')} is clearly over the budget. {spread}"
+
+
+def _protected(found: Findings, situation: str, ascent: Ascent) -> str:
+    if (protection := ascent.protection) is None:
+        return ""
+    where = in_situation(situation)
+    said = f"Protecting the groups cost nothing{where}."
+    if protection.stopped_by:
+        said = f"The climb{where} ends on rung {ascent.passed} for the sake of {_names(protection.stopped_by)}. "
+        said += f"For the mean alone it would reach rung {protection.rung_for_mean}"
+        if ascent is found.run.certificate.main:
+            goal = found.run.goals[0]
+            rungs = found.run.frontier.query("split == 'test'")[goal].to_numpy()
+            forgone, had = (
+                percent(rungs[rung] / (rungs[0] or np.nan) - 1) for rung in [protection.rung_for_mean, ascent.passed]
+            )
+            said += f", with {named([goal])} {forgone} in place of {had}"
+        said += "."
+    return said + (
+        f" Too small to judge, and so without a guarantee: {_names(protection.unjudged)}."
+        if protection.unjudged
+        else ""
     )
 
 # %% ../../nbs/16_present/03_facts.ipynb #b6b3e180
@@ -160,7 +226,7 @@ def _set_aside(run: Run) -> str:
     rows = "test" if run.about.split in ("replay", "time") else "log"
     return f"Of the {rows}'s rows that sets aside {listed(large)}." if large else ""
 
-# %% ../../nbs/16_present/03_facts.ipynb #3499c09a
+# %% ../../nbs/16_present/03_facts.ipynb #919f33ea
 _MISSES = {"at_least": "too few flagged items", "pin": "a pinned item missing"}
 
 
@@ -210,7 +276,7 @@ def _to_get_a_safe_setting(run: Run) -> str:
     certificate = run.certificate
     if len(certificate.rungs) == 1:
         return "Run it again with fewer goals, or with another re-ranker."
-    if np.isnan(certificate.main.users_needed):
+    if np.isnan(certificate.main.users_needed) or run.options.protect_groups:
         return "Run it again with more users, or with a larger budget."
     how = "Raise the option requests" if run.about.sampled else "Bring more data"
     return f"About {certificate.main.users_needed:,.0f} test users would decide it. {how}, or allow a larger budget."
@@ -256,6 +322,7 @@ def facts(found: Findings) -> dict[str, str]:
     run = found.run
     sentences = {
         "How sure": [_how_sure(found)],
+        "Groups": [_hurt(found), *(_protected(found, *each) for each in run.certificate.ascents.items())],
         "Weak spots": [_weak_spots(found)],
         "Latest window": [_latest_window(found)],
         "For whom": [_which_lists(run), _without_history(run)],

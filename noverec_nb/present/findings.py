@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Outcome', 'Change', 'Spot', 'groups_by', 'loss_grows', 'Findings']
 
-# %% ../../nbs/16_present/01_findings.ipynb #048ce3bc
+# %% ../../nbs/16_present/01_findings.ipynb #8f47272e
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from ..experiment.online import Size, size_for
 from ..experiment.run import Run
 from ..metrics.fairness import GROUPS
 
-# %% ../../nbs/16_present/01_findings.ipynb #882aafe5
+# %% ../../nbs/16_present/01_findings.ipynb #4ae5c172
 class Outcome(StrEnum):
     """What a run advises."""
 
@@ -79,7 +80,7 @@ class Spot(NamedTuple):
 
 
 def groups_by(run: Run, by: str) -> pd.DataFrame:
-    """The rows of the run's groups that are by "window", "situation" or "taste". No history is a taste of its own."""
+    """The run's groups by "window", "situation", "taste" or a column. No history is a taste of its own."""
     groups = run.table("groups")
     rows = groups[groups["by"] == by]
     if by != "taste":
@@ -101,7 +102,7 @@ def loss_grows(
     error = np.sqrt(latest["error"] ** 2 + (earlier["error"] ** 2).sum() / len(earlier) ** 2)
     return bool(latest["loss"] > budget and rise > error)
 
-# %% ../../nbs/16_present/01_findings.ipynb #978f9c0f
+# %% ../../nbs/16_present/01_findings.ipynb #110e2a84
 @dataclass(frozen=True, eq=False)
 class Findings:
     """The numbers that decide what a run advises."""
@@ -141,9 +142,10 @@ class Findings:
         protect = self.run.certificate.protect
         return [*(goal for goal in self.run.goals if goal not in protect), *protect]
 
-    def changes(self, system: str, against: str | None = None) -> list[Change]:
-        """The change in each of `labels`, by default from the reference."""
-        return [self.change(label, system, against or self.run.roles.reference) for label in self.labels]
+    def changes(self, system: str, against: str | None = None, watched: bool = False) -> list[Change]:
+        """The change in each of `labels`, and perhaps in the `watched` metrics. By default it is from the reference."""
+        more = [label for label in self.run.watched if watched and label not in self.labels]
+        return [self.change(label, system, against or self.run.roles.reference) for label in [*self.labels, *more]]
 
     @cached_property
     def gains(self) -> list[Change]:
@@ -183,7 +185,7 @@ class Findings:
         reference = rows[label][rows["system"] == roles.reference]
         unit = reference.where(reference > 0)
         suffix = "" if label == self.accuracy else f":{label}"
-        width = chosen[f"high{suffix}"] - chosen[f"low{suffix}"]
+        width = chosen[f"high{suffix}"] - chosen[f"low{suffix}"] if len(chosen) else np.nan
         return pd.DataFrame({"loss": 1 - chosen[label] / unit, "error": width / 2 / unit})
 
     @cached_property
@@ -196,6 +198,23 @@ class Findings:
             for group, loss, error in self.losses(by, label).itertuples()
         ]
         return sorted((spot for spot in spots if spot.loss - spot.error > self.budget), key=lambda spot: -spot.loss)
+
+    @cached_property
+    def hurt_groups(self) -> list[Spot]:
+        """As `weak_spots`, for the users' own groups. The more of them there are, the clearer a loss must be."""
+        spots = []
+        for by in self.run.by:
+            users = groups_by(self.run, by).groupby("group")["users"].first()
+            for label in self.run.certificate.protect:
+                spots += [
+                    (Spot(by, str(name), label, *row), users[name])
+                    for name, *row in self.losses(by, label).itertuples()
+                ]
+        widened = [
+            spot._replace(error=spot.error * stdtrit(n - 1, 1 - 0.025 / len(spots)) / stdtrit(n - 1, 0.975))
+            for spot, n in spots
+        ]
+        return sorted((spot for spot in widened if spot.loss - spot.error > self.budget), key=lambda spot: -spot.loss)
 
     @cached_property
     def growing(self) -> str | None:

@@ -22,7 +22,7 @@ from .phrases import in_situation
 from .summary import advice
 from .tables import exposure_by_item, report_tables
 
-# %% ../../nbs/16_present/11_report.ipynb #fb0ece54
+# %% ../../nbs/16_present/11_report.ipynb #6b021b76
 _EVIDENCE = """
 {% macro listing(items, differs) %}<ol>{% for item in items %}{% if loop.index <= 10 or item.hit or not item.shared %}
 <li value="{{ loop.index }}" class="{{ differs if not item.shared }}">
@@ -42,6 +42,22 @@ The cost is a little optimistic, because the setting is the
 boldest that this test let pass: count on the budget, not on these figures.{% endif %}</p>{{ table("changes") }}
 {% endif %}
 
+{% if tables.value | length %}{{ section("What does it do to value?") }}
+<p>An item's value is its <i>{{ options.value }}</i>. <i>Value</i> adds that up over the listed items that the user
+chose, and <i>ListedValue</i> is its mean over a list. Offline, both count only what people chose anyway, without seeing
+these lists. They do not show what the lists would add to sales.</p>{{ table("value") }}{% endif %}
+{% if by %}{{ section("Which groups gain and lose?") }}
+<p>Each row has the accuracy of "{{ roles.reference }}"{% if subject == roles.chosen %}, and what "{{ subject }}"
+changes, with a 95% interval. Among many groups, some intervals miss by chance; the advice above allows for
+that{% endif %}.
+Users without a value are <i>unknown</i>. No group of fewer than 20 users is shown by itself.</p>
+{% for name in by %}<h3>By {{ name }}</h3>{{ table("members-" ~ loop.index0) }}{% endfor %}{{ figure("members") }}
+{% endif %}
+{% if tables.providers | length %}{{ section("Which providers gain and lose?") }}
+<p>A provider is a value of <i>{{ options.providers }}</i>. The <i>small</i> ones are the smallest that together have a
+fifth of the log.{% if subject %} The first table has means over users, as at the top. The second counts all the lists
+together, from "{{ roles.reference }}" to "{{ subject }}".{% endif %} Every provider is in <i>providers.csv</i>.</p>
+{% if subject %}{{ table("small") }}{% endif %}{{ table("providers") }}{{ figure("providers") }}{% endif %}
 {{ section("How far can the setting go?") }}
 <p>The settings were tried out on one part of the data, the <i>validation</i>, and measured on another, the <i>test</i>.
 {% if ladder.rungs | length > 1 %}They were lined up as the <i>rungs</i> of a ladder, from the reference (rung 0) to the
@@ -133,13 +149,15 @@ This tests it on newer rows, and names the rung to serve from then on:</p>
 {% endif %}
 """
 
-# %% ../../nbs/16_present/11_report.ipynb #360437b1
+# %% ../../nbs/16_present/11_report.ipynb #e8b864c2
 _DETAILS = """
 {{ section("The systems") }}
 <p>A <i>signal</i> is one source of scores, such as the trend or likeness to the user's history. The <i>knobs</i> then
 trade accuracy for discovery, and 0 is off: <i>tail</i> multiplies the chance of an item that is no best-seller,
 <i>novelty</i> and <i>rarity</i> add a bonus for little known items, <i>correction</i> holds back what the model shows
 to everyone, and <i>diversity</i> is the strength of the re-ranker.
+{% if worths %}<i>Value</i> multiplies the chance of an item by more, the more it is worth.{% endif %}
+{% if fair %}<i>Fairness</i> adds a bonus for the items of small providers.{% endif %}
 {% if roles.hybrids %}The <i>hybrid</i>, a weighted sum of signals, and MMR, a re-ranker that passes over items like
 those it has already listed, follow Rizal et al.{% endif %}</p>{{ table("systems") }}
 <h3>The metrics</h3><p>The number after @ is the length of a list.</p>{{ table("meanings") }}
@@ -171,7 +189,7 @@ The chance of ending on a rung whose true loss is over the budget is at most abo
 {% for name, number in versions.items() %}{{ name }} {{ number }}{{ ", " if not loop.last }}{% endfor %}.</small></p>
 """
 
-# %% ../../nbs/16_present/11_report.ipynb #098be9d1
+# %% ../../nbs/16_present/11_report.ipynb #1b75dadc
 def _how_to_use(run: Run, system: str) -> dict[str, Any]:
     """The Python and the shell command that give the system's lists."""
     setting = run.systems[system]
@@ -225,6 +243,7 @@ def render(
         **_how_to_use(run, found.advised),
         **_examples(found),
         "data": run.about,
+        "by": run.by,
         "ladder": run.certificate,
         "in_situation": in_situation,
         "in_words": in_words,

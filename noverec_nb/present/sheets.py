@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Painter', 'Sheet', 'in_percent', 'as_png', 'as_figure']
 
-# %% ../../nbs/16_present/07_sheets.ipynb #09f222fb
+# %% ../../nbs/16_present/07_sheets.ipynb #254df6bd
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
@@ -19,7 +20,7 @@ from matplotlib.layout_engine import PlaceHolderLayoutEngine, TightLayoutEngine
 
 from .theme import THEME
 
-# %% ../../nbs/16_present/07_sheets.ipynb #04b95a62
+# %% ../../nbs/16_present/07_sheets.ipynb #ffef4e70
 class _Picture(Figure):
     """A figure that a notebook shows even if pyplot was never used in it."""
 
@@ -79,7 +80,8 @@ _DRAWING = threading.RLock()  # matplotlib's settings are the whole process's.
 
 @contextmanager
 def _drawn(paint: Painter, narrow: bool, dpi: int) -> Iterator[Figure]:
-    with _DRAWING, mpl.rc_context(THEME):  # Ticks are made when first rendered, so that must happen inside too.
+    with _DRAWING, mpl.rc_context(THEME), warnings.catch_warnings():  # Ticks are made when first rendered.
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # A name in another script is whole in the table.
         sheet = paint(narrow, dpi)
         sheet.fit_panels()
         yield sheet.figure

@@ -77,7 +77,7 @@ def _sentence(found: Findings) -> str:
         )
     return _to_ship(found)
 
-# %% ../../nbs/16_present/04_summary.ipynb #68b3f581
+# %% ../../nbs/16_present/04_summary.ipynb #7d36ea82
 class Line(NamedTuple):
     """One gain or cost."""
 
@@ -103,10 +103,11 @@ def _line(found: Findings, change: Change) -> Line:
     values = f"{change.label} from {number(change.before)} to {number(change.after)}{_base(found, change)}"
     by_chance = change.after != change.before and change.low <= 0 <= change.high
     is_cost = found.ships and change.share < 0 and change.label in found.run.certificate.protect
+    neutral = change.label not in found.labels  # Whether dearer lists are better is for the reader to say.
     return Line(
         name=name[0].upper() + name[1:],
         change=percent(change.share),
-        meaning=f"{meaning}; {'higher' if change.better > 0 else 'lower'} is better",
+        meaning=meaning if neutral else f"{meaning}; {'higher' if change.better > 0 else 'lower'} is better",
         values=values + ("; this may be chance" if by_chance and not is_cost else ""),
     )
 
@@ -120,7 +121,7 @@ def _heading(found: Findings, label: str) -> str:
 
 def _lines(found: Findings) -> dict[str, list[Line]]:
     lines: dict[str, list[Line]] = {"What users take": [], "What users are shown": []}
-    for change in found.changes(found.advised):
+    for change in found.changes(found.advised, watched=True):
         lines.setdefault(_heading(found, change.label), []).append(_line(found, change))
     return {heading: own for heading, own in lines.items() if own}
 

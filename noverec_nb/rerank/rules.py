@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rules', 'for_rules', 'ItemRules', 'note_unmet', 'InOrder']
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #defe6ecc
+# %% ../../nbs/05_rerank/12_rules.ipynb #c673b931
 from collections.abc import Hashable, Iterable, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
@@ -25,10 +25,9 @@ from ..core.limits import Limits
 from ..core.lists import Lists
 from ..core.messages import InputError, check_choice, check_count, counted, note
 from ..core.requests import Train
-from ..data.attributes import cells_of, check_value, column_of, flagged, long_table, values_of
+from ..data.attributes import cells_of, check_value, column_of, flagged, has_column, long_table, values_of
 from ..data.features import column_names
 from ..data.given import check_exclusions, exclusions_in
-from ..data.worth import named_columns
 from .greedy import Greedy
 
 # %% ../../nbs/05_rerank/12_rules.ipynb #50123fee
@@ -115,11 +114,12 @@ class Rules:
             excluded |= values_of(data, name).sum(axis=1) > 0
         return ItemRules(excluded, _limits(self, data) if self.limiting else None)
 
-# %% ../../nbs/05_rerank/12_rules.ipynb #048e55fa
-def for_rules(data: Dataset, rules: Rules, values: Iterable[str | None] = ()) -> Dataset:
-    """`data` with only those columns of the items that `rules`, its meaning or `values` name, or that are features."""
+# %% ../../nbs/05_rerank/12_rules.ipynb #28109313
+def for_rules(data: Dataset, rules: Rules, also: Iterable[str] = ()) -> Dataset:
+    """`data` with only those columns of the items that `rules`, its meaning or `also` name, or that are features."""
     columns = dict.fromkeys(column_of(data, name) for name in [*rules.at_most, *rules.at_least])
-    columns |= dict.fromkeys(named_columns(data, *values))
+    named = [name for name in [data.meaning.value, data.meaning.providers, *also] if name and has_column(data, name)]
+    columns |= dict.fromkeys(column_of(data, name) for name in named)
     if data.listed is None and data.attributes is not None:  # With newer rows, the features are made again.
         columns |= dict.fromkeys(column_of(data, name) for name in column_names(data.feature_columns))
     return replace(data, attributes=long_table({column: cells_of(data, column) for column in columns}))

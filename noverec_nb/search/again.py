@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shipped_by', 'tested_again', 'later_design']
 
-# %% ../../nbs/13_search/10_again.ipynb #1f90f843
+# %% ../../nbs/13_search/10_again.ipynb #c8efc8e2
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -23,17 +23,18 @@ from ..data.folds import Fold
 from ..data.later import Afterwards, Onward, first_time_after, unseen
 from ..data.refresh import period_in
 from ..data.replay import PER_WINDOW
-from ..experiment.certificate import Conditions, Shipped, nothing_shipped, rung_name
+from ..experiment.certificate import Conditions, rung_name
+from ..experiment.certify import Shipped, nothing_shipped
 from ..experiment.options import names_of
 from ..experiment.plan import Plan, make_plan
 from ..experiment.run import Run
-from ..pipeline.correction import for_items
+from ..pipeline.correction import KNOBS, for_items
 from .checks import set_aside
 from .choices import Choices
 from .conclude import conclude
 from .design import Design
 
-# %% ../../nbs/13_search/10_again.ipynb #b051224f
+# %% ../../nbs/13_search/10_again.ipynb #57ed10da
 def _plan(run: Run, data: Dataset, objects: Mapping[str, Any]) -> Plan:
     """The run's plan. A metric that was an object is taken from `objects`, or left out if it was only reported."""
     lacking = run.unnamed_metrics.keys() - objects.keys()
@@ -85,7 +86,7 @@ def _choices(run: Run, plan: Plan, data: Dataset, shipped: Shipped) -> Choices:
         validation=validation.loc[list(systems)].to_dict("index"),
         trials=run.trials,
         rungs=list(run.certificate.rungs),
-        ladder=ladder.reindex(columns=ladder.columns.union(labels)),
+        ladder=ladder.reindex(columns=ladder.columns.union([*labels, *KNOBS])),
         pool=run.pool,
         heldout=_in_ids_of(run.heldout.query("split == 'validation'").drop(columns="split"), data),
         conditions=run.certificate.conditions or Conditions(),
@@ -95,6 +96,7 @@ def _choices(run: Run, plan: Plan, data: Dataset, shipped: Shipped) -> Choices:
 
 def tested_again(run: Run, design: Design, shipped: Shipped, objects: Mapping[str, Any]) -> Run:
     """The run's choices, concluded on the test of `design`."""
+    design = design.with_groups(run.members)
     plan = _plan(run, design.data, objects)
     choices = _choices(run, plan, design.data, shipped)
     again = conclude(run.command, design, plan, plan.components.under(design.protocol), choices)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Choices', 'targets_table', 'with_ladder']
 
-# %% ../../nbs/13_search/07_choices.ipynb #5dc9bc8f
+# %% ../../nbs/13_search/07_choices.ipynb #3ae134b5
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -15,7 +15,8 @@ import pandas as pd
 from ..core.ids import TEXT
 from ..core.kernels import Array
 from ..data.folds import Fold
-from ..experiment.certificate import Conditions, Shipped, nothing_shipped
+from ..experiment.certificate import Conditions
+from ..experiment.certify import Shipped, nothing_shipped
 from ..experiment.ladder import order_rungs
 from ..experiment.plan import Plan, Roles
 from ..experiment.run import PoolSize

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['conclude']
 
-# %% ../../nbs/13_search/09_conclude.ipynb #436d7f40
-from collections.abc import Mapping, Sequence
+# %% ../../nbs/13_search/09_conclude.ipynb #aaaac8a4
+from collections.abc import Mapping
 from dataclasses import replace
 from importlib.metadata import version
 
 import numpy as np
 import pandas as pd
 
+from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.interfaces import average
 from ..core.messages import counted, note
@@ -20,12 +21,14 @@ from ..core.requests import NO_HISTORY, Requests
 from ..data.folds import Protocol, shuffled_users
 from ..data.replay import Replay
 from ..data.values import show_time
-from ..experiment.certificate import CERTIFIED, Certificate, Conditions, certify, rung_name
+from ..experiment.certificate import Certificate, Conditions, rung_name
+from ..experiment.certify import CERTIFIED, certify
 from ..experiment.plan import Plan, Roles
+from ..experiment.providers import provider_table
 from ..experiment.run import About, Run
 from ..experiment.statistics import Measurements, compare, means, with_jackknife
 from ..experiment.testing import Example, Scored, examples
-from ..metrics.names import REPEAT_METRICS
+from ..metrics.names import REPEAT_METRICS, get_metrics, metrics_for
 from ..pipeline.components import Components
 from ..pipeline.correction import KNOBS
 from ..pipeline.pipeline import Pipeline, pools_of
@@ -36,7 +39,7 @@ from ..scorers.recommend import note_gaps
 from .choices import Choices, targets_table
 from .design import Design
 
-# %% ../../nbs/13_search/09_conclude.ipynb #8f67ca95
+# %% ../../nbs/13_search/09_conclude.ipynb #52cdb6a1
 def _stacked(frames: Mapping[str, pd.DataFrame], column: str) -> pd.DataFrame:
     return pd.concat(frames, names=[column]).reset_index(column).reset_index(drop=True)
 
@@ -58,15 +61,23 @@ def _frontier(choices: Choices, certificate: Certificate, scored: Scored) -> pd.
     return table[columns].astype({"method": TEXT, "verdict": TEXT})
 
 
-def _groups(scored: Scored, roles: Roles, protect: Sequence[str]) -> pd.DataFrame:
+def _groups(scored: Scored, roles: Roles, plan: Plan) -> pd.DataFrame:
+    """The results by window, situation and taste; and by the users' own groups, with more intervals."""
     against = dict.fromkeys(roles.everyone, roles.baseline) | {roles.chosen: roles.reference}
-    parts = [
-        (scored.values, "window"),
-        (scored.values, "situation"),
-        (scored.strangers, "situation"),
-        (scored.values, "taste"),
-    ]
-    return pd.DataFrame([row for values, by in parts if values for row in values.by_group(by, against, protect)])
+    values = scored.values
+    protect = [metric.label for metric in plan.protect]
+    parts = [(values, "window"), (values, "situation"), (scored.strangers, "situation"), (values, "taste")]
+    rows = [row for own, by in parts if own for row in own.by_group(by, against, protect)]
+    watched = get_metrics(metrics_for(plan.options.value, plan.options.providers), plan.options.k)
+    labels = [each.label for each in [*plan.goals, *watched] if np.ndim(values.systems[roles.chosen][each.label])]
+    for by in values.requests.columns.drop(["user", "window", "situation", "taste"]):
+        rows += values.by_group(by, against, [*protect, *labels])
+    return pd.DataFrame(rows)
+
+
+def _providers(scored: Scored, roles: Roles, data: Dataset) -> pd.DataFrame | None:
+    systems = {name: scored.lists[name] for name in [roles.reference, roles.chosen, *roles.simple]}
+    return provider_table(systems, scored.last.targets, data) if data.meaning.providers else None
 
 
 def _comparisons(by_user: Mapping[str, Measurements], roles: Roles, certificate: Certificate) -> pd.DataFrame:
@@ -190,7 +201,7 @@ def _about(design: Design, scored: Scored) -> About:
         ends=None if scored.last.candidates is None or times is None else times.max().item(),
     )
 
-# %% ../../nbs/13_search/09_conclude.ipynb #2d8bf259
+# %% ../../nbs/13_search/09_conclude.ipynb #cec2266c
 def _profile(scored: Scored, reference: Pipeline) -> Profile:
     """Of the candidates for everyone, as a nightly job would bring them, and not only of those that were judged."""
     fold = scored.last
@@ -217,12 +228,14 @@ def _tested(design: Design, plan: Plan, reference: Pipeline, choices: Choices) -
         conditions,
         beside,
         choices.shipped,
+        members=design.members,
+        protect_groups=plan.options.protect_groups,
     )
     if conditions.typical_scores:
         certificate = replace(certificate, conditions=replace(conditions, profile=_profile(scored, reference)))
     return certificate, scored
 
-# %% ../../nbs/13_search/09_conclude.ipynb #65e79175
+# %% ../../nbs/13_search/09_conclude.ipynb #3d7cce5a
 def conclude(command: str, design: Design, plan: Plan, components: Components, choices: Choices) -> Run:
     """Test the choices, climb the ladder, and make the tables."""
     roles = choices.roles
@@ -257,7 +270,9 @@ def conclude(command: str, design: Design, plan: Plan, components: Components, c
         heldout=_stacked(heldout, "split"),
         trials=choices.trials,
         frontier=_frontier(choices, certificate, everything),
-        groups=_groups(scored, roles, certificate.protect),
+        groups=_groups(scored, roles, plan),
+        members=design.members,
+        providers=_providers(scored, roles, design.data),
         about=_about(design, scored),
         pool=choices.pool,
         rules_cost=_rules_cost(everything, plan) if "unruled" in everything.lists else None,

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['ENOUGH_USERS', 'KNOWN_OVERNIGHT', 'DEFAULT_SHARE', 'LOOKS_AHEAD', 'Design', 'make_design']
 
-# %% ../../nbs/13_search/02_design.ipynb #f54f66d6
+# %% ../../nbs/13_search/02_design.ipynb #2c5afcb4
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.events import in_seconds, ticks_per_second
 from ..core.messages import InputError, counted, note
 from ..data.folds import FromSplit, Protocol
+from ..data.people import members_among
 from ..data.refresh import DAY, LIVE, period_in
 from ..data.replay import PER_WINDOW, WINDOWS, Replay
 from ..data.splits import Split, keep_active, split_last, split_random, split_time
@@ -22,7 +24,7 @@ from ..data.values import parse_time
 from ..experiment.options import Options
 from .checks import set_aside
 
-# %% ../../nbs/13_search/02_design.ipynb #a3743be8
+# %% ../../nbs/13_search/02_design.ipynb #fed2c75b
 ENOUGH_USERS = 20
 KNOWN_OVERNIGHT = 2 / 3
 DEFAULT_SHARE = 0.1
@@ -38,6 +40,11 @@ class Design:
     warnings: tuple[str, ...] = ()  # What a reader must hear before any figure
     set_aside: Mapping[str, float] | None = None  # By cause, the share of the test's rows that are no targets
     refresh_reason: str = ""  # Why the log has this `refresh`, or no replay, if the options left that open
+    members: pd.DataFrame | None = None  # The users' groups, from `read_groups`
+
+    def with_groups(self, members: pd.DataFrame | None) -> "Design":
+        """The same, with the groups of those of the `members` who are in the log."""
+        return self if members is None else replace(self, members=members_among(members, self.data.user_ids))
 
 
 def _fills(replay: Replay, enough: int) -> bool:

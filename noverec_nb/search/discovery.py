@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STRENGTHS', 'gains', 'balance', 'best_balance', 'losses', 'costs', 'Direction', 'search_discovery']
 
-# %% ../../nbs/13_search/05_discovery.ipynb #cfaf12d0
+# %% ../../nbs/13_search/05_discovery.ipynb #fafa1bec
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -15,10 +15,11 @@ import pandas as pd
 
 from ..core.interfaces import Metric, average
 from ..core.kernels import Array
+from ..experiment.plan import own_knob
 from ..experiment.statistics import means
 from ..experiment.values import measure_fold
 from ..metrics.catalogue import Coverage
-from ..metrics.taken import TailHits
+from ..metrics.taken import Taken
 from ..pipeline.pipeline import Pipeline
 from .validation import Trials, Validation
 
@@ -61,19 +62,21 @@ def costs(trials: Trials, reference: Trials, label: str, doubt: float) -> Array:
     error = np.maximum(error, 1 / (np.count_nonzero(reference.values(label)[0] > 0) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
-# %% ../../nbs/13_search/05_discovery.ipynb #b441e0f7
+# %% ../../nbs/13_search/05_discovery.ipynb #49e07da6
 STRENGTHS = np.concatenate([np.arange(1, 16) / 10, [1.7, 1.9, 2.2, 2.5, 3]])
 _TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
-_LARGEST = np.array([100.0, 100.0, 1.0, 6.0, 1000.0])
+_KNOBS = ("novelty", "rarity", "correction", "tail", "value", "fairness", "diversity")
+_FIRST_TRY = np.array([1, 0.2, 0.2, 0.7, 0.4, 0.2, 1.0])
+_LARGEST = np.array([100.0, 100.0, 1.0, 6.0, 6.0, 100.0, 1000.0])
 _POPULARITY_MIXES = [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0.5, 0.5, 0), (0.5, 0, 0.5), (0, 0.5, 0.5), (0.4, 0.4, 0.4)]
 
 
-_TAIL_MIXES = [
+_AIMED_MIXES = [  # The last share is for the knobs that aim at one goal.
     (0, 0, 0, 1),
     *(
-        (*(other * np.array(one)), tail)
+        (*(other * np.array(one)), aimed)
         for one in [(1, 0, 0), (0, 1, 0), (0, 0, 1), (0, 0.5, 0.5)]
-        for other, tail in [(0.3, 0.8), (0.6, 0.5)]
+        for other, aimed in [(0.3, 0.8), (0.6, 0.5)]
     ),
 ]
 
@@ -82,7 +85,7 @@ class Direction(NamedTuple):
     """How far each knob is turned."""
 
     method: str | None
-    knobs: Array  # `novelty`, `rarity`, `correction`, log(1 + `tail`), and the odds of `diversity`: d / (1 - d)
+    knobs: Array  # As in `_KNOBS`, but with log(1 + `tail`), log(1 + `value`) and the odds of `diversity`
 
     def times(self, factor: float) -> "Direction":
         """The same mix, stronger or weaker."""
@@ -90,12 +93,10 @@ class Direction(NamedTuple):
 
     def on(self, reference: Pipeline) -> Pipeline:
         """`reference` with the knobs so turned."""
-        novelty, rarity, correction, log_tail, odds = (float(f"{knob:.3g}") for knob in self.knobs)
-        diversity = round(odds / (1 + odds), 4)
-        reference = reference.turned(tail=float(f"{np.expm1(log_tail):.3g}"))
-        return reference.turned(
-            novelty=novelty, rarity=rarity, correction=correction, method=self.method, diversity=diversity
-        )
+        knobs = {name: float(f"{knob:.3g}") for name, knob in zip(_KNOBS, self.knobs, strict=True)}
+        knobs |= {name: float(f"{np.expm1(knobs[name]):.3g}") for name in ["tail", "value"]}
+        knobs["diversity"] = round(knobs["diversity"] / (1 + knobs["diversity"]), 4)
+        return reference.turned(method=self.method, **knobs)
 
 
 class _Turned(NamedTuple):
@@ -108,7 +109,7 @@ class _Turned(NamedTuple):
 
 
 def _with_expected(trials: Trials, goals: Sequence[Metric]) -> Trials:
-    for goal in [goal for goal in goals if isinstance(goal, TailHits)]:
+    for goal in [goal for goal in goals if isinstance(goal, Taken)]:
         trials.table[f"expected:{goal.label}"] = trials.expected(goal.label)
     return trials
 
@@ -147,20 +148,33 @@ class _Search:
         return mixes[best_balance(compared, self.goals, affordable, scale) - len(compared)]
 
 
+def _shares_of(strengths: Array) -> list[Array]:
+    """Ways to share the cost among the knobs of the correction. The aimed ones count alike, or one leads."""
+    aimed = (strengths > 0) & np.isin(_KNOBS, ["tail", "value", "fairness"])
+    if not aimed.any():
+        return [np.pad(shares, (0, 4)) for shares in _POPULARITY_MIXES]
+    leads = [] if aimed.sum() == 1 else [2] if strengths[:3].any() else [1.5, 2.5, 5]
+    splits = [1.0 * aimed, *(aimed + (lead - 1) * one for lead in leads for one in np.eye(len(_KNOBS))[aimed])]
+    return [
+        np.pad(shares[:3], (0, 4)) + shares[3] * split / np.linalg.norm(split)
+        for split in splits
+        for shares in _AIMED_MIXES
+    ]
+
+
 def _mixes_of(alone: Sequence[Direction]) -> list[Direction]:
     """Ways to share the cost among the knobs of the correction and one re-ranker."""
-    strengths = sum(mix.knobs for mix in alone if mix.method is None)
+    strengths = np.sum([mix.knobs for mix in alone if mix.method is None], axis=0)
     rerankers = [mix for mix in alone if mix.method is not None]
-    with_tail = np.asarray(strengths)[3] > 0
     mixes = []
-    for shares in _TAIL_MIXES if with_tail else _POPULARITY_MIXES:
-        popularity = np.pad(shares, (0, 5 - len(shares))) * strengths
+    for shares in _shares_of(strengths):
+        popularity = shares * strengths
         if np.count_nonzero(popularity) < np.count_nonzero(shares):  # It needs a knob that was not tried.
             continue
         if max(shares) < 1:
             mixes.append(Direction(None, popularity))
         for reranker in rerankers:
-            for share in [0.05, 0.2, 0.45] if with_tail else [0.2, 0.45, 0.7]:
+            for share in [0.05, 0.2, 0.45] if strengths[3:].any() else [0.2, 0.45, 0.7]:
                 mixes.append(
                     Direction(reranker.method, np.sqrt(1 - share) * popularity + np.sqrt(share) * reranker.knobs)
                 )
@@ -184,12 +198,13 @@ def _ignore_order(goals: Sequence[Metric], validation: Validation, reference: Pi
     return bool(np.allclose(list(before.values()), list(after.values()), rtol=1e-9, atol=1e-12, equal_nan=True))
 
 
-def _single_knobs(methods: Sequence[str], goals: Sequence[Metric]) -> list[Direction]:
+def _single_knobs(methods: Sequence[str], goals: Sequence[Metric], fair: bool) -> list[Direction]:
     """A first try for each knob of the correction that the goals have a use for, and for each re-ranker."""
-    *of_correction, of_reranker = np.diag([1, 0.2, 0.2, 0.7, 1.0])
-    for_tail = [isinstance(goal, TailHits) for goal in goals]
-    of_correction = of_correction[3 * all(for_tail) : 3 + any(for_tail)]
-    return [*(Direction(None, knobs) for knobs in of_correction), *(Direction(name, of_reranker) for name in methods)]
+    *of_correction, of_reranker = np.diag(_FIRST_TRY)
+    own = {own_knob(goal) for goal in goals}
+    useful = [*own, *["fairness"] * fair, *_KNOBS[:3] * (None in own)]
+    alone = [Direction(None, knobs) for name, knobs in zip(_KNOBS, of_correction, strict=False) if name in useful]
+    return [*alone, *(Direction(name, of_reranker) for name in methods)]
 
 
 def search_discovery(
@@ -207,7 +222,7 @@ def search_discovery(
     search = _Search(validation, start, goals, protect, cost=0.6 * max(budget, 0.01))
 
     # Steps 1 and 2: each knob alone, and then mixes of them.
-    alone = search.turn(_single_knobs(methods, goals), tries=4)
+    alone = search.turn(_single_knobs(methods, goals, fair=len(validation.components[0].aims.small) > 0), tries=4)
     mixed = search.turn(_mixes_of(alone.mixes) or alone.mixes, tries=2)
     compared = pd.concat([start.table, alone.table, mixed.table], ignore_index=True)
     mixes = alone.mixes + mixed.mixes

@@ -6,7 +6,7 @@
 __all__ = ['UNPRUNED_ITEMS', 'NEW_ITEMS', 'SIGNALS', 'FOR_TARGETS', 'FOR_PERIODS', 'FOR_REPEATS', 'STRENGTH', 'SIMPLE', 'choose',
            'run_experiment']
 
-# %% ../../nbs/13_search/08_systems.ipynb #4f8d5e87
+# %% ../../nbs/13_search/08_systems.ipynb #dca5576e
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -19,14 +19,13 @@ from ..core.messages import InputError, counted, note
 from ..data import folds
 from ..data.replay import WINDOWS, Replay
 from ..experiment.options import Options
-from ..experiment.plan import Plan, Roles, make_plan, options_for, own_signals
+from ..experiment.plan import Plan, Roles, make_plan, options_for, own_signals, with_columns
 from ..experiment.run import Run
 from ..metrics.names import get_metrics
 from ..pipeline.combiners import Blend
 from ..pipeline.components import MODEL, TAIL, Components
 from ..pipeline.pipeline import Pipeline, n_candidates
 from ..pipeline.sources import Alone, Signals, Source
-from ..rerank.rules import Rules, for_rules
 from ..scorers.names import get_scorer
 from .accurate import most_accurate
 from .checks import left_out, note_oddities, without_bots
@@ -146,7 +145,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/13_search/08_systems.ipynb #b638eb97
+# %% ../../nbs/13_search/08_systems.ipynb #4cf83c88
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -259,13 +258,12 @@ def _strength_helps(plan: Plan, choices: Choices) -> bool | None:
     return helps
 
 
-def run_experiment(data: Dataset, options: Options) -> Run:
+def run_experiment(data: Dataset, options: Options, members: pd.DataFrame | None = None) -> Run:
     """Divide the log, choose on validation, and climb the ladder on test. `data` has the meaning of the options."""
     options = options_for(data, options)
-    (rules := Rules.of(options.rules)).check_on(data)
-    checked, named_users = without_bots(for_rules(data, rules), options.keep_bots)
+    checked, named_users = without_bots(with_columns(data, options), options.keep_bots)
     note_oddities(checked)
-    design = make_design(checked, options)
+    design = make_design(checked, options).with_groups(members)
     plan = _plan(design, options)
     components = _for_protocol(plan.components, design)
     choices = choose(design, plan, components)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LONG_LIST', 'searched_requests', 'Trial', 'Trials', 'Validation', 'note_sample', 'validations']
 
-# %% ../../nbs/13_search/03_validation.ipynb #2b95ee8d
+# %% ../../nbs/13_search/03_validation.ipynb #d881b88e
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -27,14 +27,14 @@ from ..experiment.testing import fitted_on
 from ..experiment.values import by_user, join_folds, measure_fold, numbered
 from ..metrics.accuracy import HitRate, Precision, Recall, locate
 from ..metrics.novelty import rank_discount
-from ..metrics.taken import TailHits
+from ..metrics.taken import Taken
 from ..pipeline.combiners import Combiner
 from ..pipeline.components import Components
 from ..pipeline.correction import measure_exposure
 from ..pipeline.pipeline import Pipeline, Ranked, chunks, pools_of
 from ..pipeline.sources import Pool, Source, stack_pools
 
-# %% ../../nbs/13_search/03_validation.ipynb #5caea477
+# %% ../../nbs/13_search/03_validation.ipynb #d878d62d
 LONG_LIST = 100
 
 
@@ -82,7 +82,7 @@ def _expected(metrics: Sequence[Metric], ranked: Ranked, relevance: Array, pool:
     expected = {}
     for metric in [metric for metric in metrics if "test" in metric.needs]:
         top = listed[:, : metric.k]
-        if isinstance(metric, TailHits):
+        if isinstance(metric, Taken):
             expected[metric.label] = (top * metric.worth(fold.judge)[ranked.lists.items[:, : metric.k]]).sum(axis=1)
         else:
             counts_hits = isinstance(metric, Recall | Precision | HitRate)
@@ -184,7 +184,7 @@ class Validation:
         ]
         return Trials(list(pipelines), pd.DataFrame(rows), outcomes)
 
-# %% ../../nbs/13_search/03_validation.ipynb #394b7a7d
+# %% ../../nbs/13_search/03_validation.ipynb #29493cc4
 def note_sample(whole: Validation, searched: Validation) -> None:
     """Say so if `for_search` drew a sample."""
     if searched is not whole:
@@ -213,7 +213,7 @@ def validations(
             _pools, (sources, fitted, fold), chunks(fold.users, fold.asked.n_items), "Scoring the validation"
         )
         by_fold.append([stack_pools(pools) for pools in zip(*blocks, strict=True)])
-        rerankers.append(Components(rerankers=fitted.rerankers))
+        rerankers.append(Components(rerankers=fitted.rerankers, aims=fitted.aims))
         del fitted, blocks  # Free the models before the next are fitted.
     return {
         source: Validation(folds, pools, rerankers, metrics)

@@ -40,7 +40,7 @@ from ..rerank.rules import ItemRules, note_unmet
 from .served import Served
 from ..store.models import without_users
 
-# %% ../../nbs/15_serve/04_tuned.ipynb #7b61ed6a
+# %% ../../nbs/15_serve/04_tuned.ipynb #76d0f662
 _PADDING = {"", "-1", str(2**32 - 1), str(2**64 - 1)}  # The last two are -1 without a sign.
 
 
@@ -91,6 +91,13 @@ def _without(candidates: Lists, ids: Sequence[Hashable]) -> Lists:
         return candidates
     rules = ItemRules(np.zeros(len(candidates.item_ids), bool), None).excluding(find(candidates.item_ids, ids))
     return rules.with_more(candidates, np.zeros((len(candidates), 0), np.int32))
+
+
+def _with_worths_of(data: Dataset, log: Dataset) -> Dataset:
+    """`data` with the typical values that `log` holds in place of rows, if it does."""
+    if log.item_worths is None:
+        return data
+    return replace(data, item_worths=np.append(log.item_worths, np.nan)[find(log.item_ids, data.item_ids)])
 
 
 def note_counts(counts: Mapping[str, int], k: int) -> None:
@@ -322,10 +329,14 @@ class TunedReranker(Served):
                 raise InputError(
                     "The items table has no features, and a saved re-ranker has no rows to stand in for them."
                 )
-            counts = np.append(log.popularity, 0)[find(log.item_ids, data.item_ids)]
-            return replace(without_users(data), meaning=log.meaning, item_counts=counts), terms
+            data = replace(without_users(data), meaning=log.meaning)
+            return replace(
+                _with_worths_of(data, log), item_counts=np.append(log.popularity, 0)[find(log.item_ids, data.item_ids)]
+            ), terms
         data, _ = super().log_for(log, terms, *newer)
-        if rows is None or not terms.counts_only:
+        if rows is None:
+            return _with_worths_of(data, log), terms
+        if not terms.counts_only:
             return data, terms
         if terms.log_from is not None and data.timestamps is not None:
             first = np.array([terms.log_from])

@@ -42,10 +42,10 @@ def config_text(
     }
     return f"# To repeat this: noverec {command} --config config.toml\n{tomli_w.dumps(given)}"
 
-# %% ../../nbs/14_store/04_config.ipynb #5e14c472
-PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run")
-_WORDS = ("model", "method", "dates", "scheduler", "system")
-_LISTS = ("goals", "protect", "methods", "metrics", "signals", "columns", "features")
+# %% ../../nbs/14_store/04_config.ipynb #34ced78b
+PATHS = ("data", "items", "candidates", "validation", "train", "test", "test_candidates", "out", "save", "run", "users")
+_WORDS = ("model", "method", "dates", "scheduler", "system", "value", "providers")
+_LISTS = ("goals", "protect", "methods", "metrics", "signals", "columns", "features", "by")
 
 
 def _beside(folder: Path, name: Any, known: Collection[str] = ()) -> Any:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SAVED_MODEL', 'SavedModel', 'stamp_of', 'write_model', 'read_model', 'without_users']
 
-# %% ../../nbs/14_store/08_models.ipynb #9b19bf57
+# %% ../../nbs/14_store/08_models.ipynb #04420ce4
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -18,7 +18,9 @@ import pandas as pd
 
 from ..core.dataset import Dataset
 from ..core.events import Events, draw_lots
+from ..data.worth import typical_worths
 from ..experiment.run import Terms
+from ..metrics.names import columns_of, get_metrics
 from ..pipeline.components import Recipe
 from ..pipeline.correction import for_items
 from ..pipeline.pipeline import Pipeline
@@ -29,7 +31,7 @@ from .fitted import FITTED, write_fitted
 from .folders import Folder, digest
 from .formats import upgrade_model
 
-# %% ../../nbs/14_store/08_models.ipynb #894da3a7
+# %% ../../nbs/14_store/08_models.ipynb #42e031eb
 SAVED_MODEL = Folder("model", "model.json", format=2, maker="`save`", sealed_from=2)
 
 
@@ -52,7 +54,7 @@ def stamp_of(folder: Path) -> str:
 
 def write_model(folder: str | PathLike[str], model: SavedModel, fitted: Mapping[str, Any], fitted_on: Dataset) -> None:
     """Write a model and its fitted components, whole or not at all."""
-    data = replace(for_rules(model.data, model.recipe.rules), notes=())
+    data = replace(for_rules(model.data, model.recipe.rules, columns_of(get_metrics(model.recipe.worths))), notes=())
     exposure = model.pipeline.exposure
     about = to_json({"kind": model.kind, "pipeline": model.pipeline, "terms": model.terms}) | to_json(model.recipe)
     with SAVED_MODEL.replacing(folder) as draft:
@@ -76,15 +78,16 @@ def read_model(folder: Path) -> SavedModel:
             about["kind"], pipeline, from_json(about, Recipe), from_json(about["terms"], Terms), data, observed
         )
 
-# %% ../../nbs/14_store/08_models.ipynb #8c24f79f
+# %% ../../nbs/14_store/08_models.ipynb #50f37331
 def without_users(data: Dataset) -> Dataset:
     """What `data` says of the items alone."""
+    worths = data.item_worths if data.worths is None else typical_worths(data)
     if data.features is not None:
         rows = Events(*np.zeros((3, 0), np.int32))
-        return replace(data.with_rows(rows), user_ids=pd.RangeIndex(0), item_counts=data.popularity)
+        return replace(data.with_rows(rows), user_ids=pd.RangeIndex(0), item_counts=data.popularity, item_worths=worths)
     # The users are numbered by what they chose, so that their order tells nothing of their ids.
     lots = draw_lots(np.arange(data.n_items, dtype=np.uint64), np.zeros(1, np.uint64), seed=0).astype(float)
     users = np.argsort(np.argsort(np.bincount(data.users, lots[data.items], data.n_users))).astype(np.int32)[data.users]
     order = np.lexsort([data.items, users])
     rows = Events(users[order], data.items[order], np.arange(len(data)))
-    return replace(data.with_rows(rows), user_ids=pd.RangeIndex(data.n_users))
+    return replace(data.with_rows(rows), user_ids=pd.RangeIndex(data.n_users), item_worths=worths)

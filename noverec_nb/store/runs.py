@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RUN', 'CSV_FILES', 'manifest', 'write_run', 'read_run', 'read_setup', 'check_run_destination', 'run_folder']
 
-# %% ../../nbs/14_store/06_runs.ipynb #b1d059c3
+# %% ../../nbs/14_store/06_runs.ipynb #6d5e74c8
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from os import PathLike
@@ -20,7 +20,7 @@ from pyarrow import csv
 from ..core.dataset import Dataset
 from ..core.ids import TEXT
 from ..core.messages import InputError
-from ..data.cells import id_in_csv
+from ..data.cells import FORMULA_ID, id_in_csv
 from ..data.read import IN_MEMORY
 from ..experiment.options import declared
 from ..experiment.run import TABLES, Run, Setup
@@ -30,23 +30,26 @@ from .data import named_type, read_data, type_name, write_data
 from .folders import Folder
 from .formats import files_of, ids_are_escaped, upgrade_run
 
-# %% ../../nbs/14_store/06_runs.ipynb #83abdfe4
+# %% ../../nbs/14_store/06_runs.ipynb #94c88ee8
 RUN = Folder("run", "run.json", format=3, maker="`noverec run`", own_files=files_of, sealed_from=3)
 CSV_FILES = [f"{name.replace('scored', 'lists')}.csv" for name in TABLES]
 _APART = {*TABLES, "data", "exposure", "objects", "config"}  # The fields of a run that `run.json` does not hold
 
 
+_NAMES = ("by", "group", "provider")  # Columns of users' own words
+
+
 def _write_table(table: pd.DataFrame, path: Path) -> None:
-    if "item_id" not in table:
-        table.to_csv(path, index=False, lineterminator="\r\n")
-        return
-    # A table of lists can have millions of rows, which Arrow writes ten times as fast.
-    ids = {
-        name: id_in_csv(table[name].astype(TEXT))
-        for name in ["user_id", "item_id"]
+    words = [
+        name
+        for name in table.columns.intersection(["user_id", "item_id", *_NAMES])
         if table[name].dtype.kind not in "iu"
-    }
-    csv.write_csv(pa.Table.from_pandas(table.assign(**ids), preserve_index=False), str(path))
+    ]
+    table = table.assign(**{name: id_in_csv(table[name].astype(TEXT)) for name in words})
+    if "user_id" in table:  # A table of lists can have millions of rows, which Arrow writes ten times as fast.
+        csv.write_csv(pa.Table.from_pandas(table, preserve_index=False), str(path))
+    else:
+        table.to_csv(path, index=False, lineterminator="\r\n")
 
 
 def _read_table(path: Path, names: Mapping[str, str], data: Dataset, escaped: bool) -> pd.DataFrame:
@@ -62,6 +65,8 @@ def _read_table(path: Path, names: Mapping[str, str], data: Dataset, escaped: bo
             pd.Series(np.arange(len(known)), id_in_csv(text) if escaped else text).loc[table[name]].to_numpy()
         ]
         table[name] = table[name].astype(types[name])
+    for name in table.columns.intersection(_NAMES):
+        table[name] = table[name].mask(table[name].str.match(f"'{FORMULA_ID}", na=False), table[name].str[1:])
     return table[list(types)]
 
 
