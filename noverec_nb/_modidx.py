@@ -3007,6 +3007,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._base': ( '16_present/summary.html#_base',
                                                                                   'noverec_nb/present/summary.py'),
+                                            'noverec_nb.present.summary._but_for_a_group': ( '16_present/summary.html#_but_for_a_group',
+                                                                                             'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._heading': ( '16_present/summary.html#_heading',
                                                                                      'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._line': ( '16_present/summary.html#_line',

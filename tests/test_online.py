@@ -188,7 +188,7 @@ def test_the_commands_give_the_librarys_answer_and_name_no_user(tmp_path):
 def real(name):
     """A log; the start of its last four weeks; and for users known by then, their choices so far on each day."""
     if name == "complete-journey":
-        data = nr.read(data_path(name) / "transactions.parquet", columns="user=household_id")
+        data = nr.read(data_path(name) / "transactions.parquet")
     else:
         data = nr.read(data_path(name) / "online-retail.csv.gz")
     everyone = Activity(data, np.arange(data.n_users))

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ..core.messages import InputError
 
-# %% ../../nbs/10_data/01_columns.ipynb #f567e4ce
+# %% ../../nbs/10_data/01_columns.ipynb #351cd753
 def _id_names(role: str, nouns: str, others: str) -> list[str]:
     """The role's own names, then names of ids, then bare nouns."""
     ids = [noun + ending for ending in ["id", "idx", "no", "number", "code", "key"] for noun in [role, *nouns.split()]]
@@ -22,7 +22,7 @@ COUNTS = (
     "weight plays playcount count counts listens listencount clicks views hours hoursplayed playtime minutes watchtime"
 ).split()
 USUAL = {
-    "user_id": _id_names("user", "customer client member visitor listener reviewer account", "uid username"),
+    "user_id": _id_names("user", "customer client member visitor listener reviewer account household", "uid username"),
     "visit": "sessionid session visitid gasessionid anonymousid userpseudoid cookieid visitorid".split(),
     "item_id": _id_names(
         "item",

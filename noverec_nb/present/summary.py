@@ -17,7 +17,7 @@ from .facts import facts
 from .findings import Change, Findings, Outcome
 from .phrases import budget_of, in_situation, named, number, percent, reference_in_words
 
-# %% ../../nbs/16_present/04_summary.ipynb #412c6e45
+# %% ../../nbs/16_present/04_summary.ipynb #0faecc94
 def _to_keep_the_reference(run: Run) -> str:
     if run.certificate.verdict == "kept":
         cause = f'"{run.roles.chosen}" is within the budget, but could not be shown to improve anything'
@@ -53,6 +53,11 @@ def _step(run: Run, ascent: Ascent, situation: str) -> str:
     if ascent.verdict == "kept":
         return f"Keep {old}{where}: it still costs at most {cost}."
     return f"Keep {old}{where} for now: the later rows cannot tell whether it costs more than {budget_of(run)}."
+
+
+def _but_for_a_group(found: Findings) -> str:
+    worst = found.hurt_groups[:1] if found.ships else []
+    return "".join(f' But the group "{spot.group}" ({spot.by}) loses clearly more than the budget.' for spot in worst)
 
 
 def _sentence(found: Findings) -> str:
@@ -125,7 +130,7 @@ def _lines(found: Findings) -> dict[str, list[Line]]:
         lines.setdefault(_heading(found, change.label), []).append(_line(found, change))
     return {heading: own for heading, own in lines.items() if own}
 
-# %% ../../nbs/16_present/04_summary.ipynb #07d64718
+# %% ../../nbs/16_present/04_summary.ipynb #c6d5a486
 class Advice(NamedTuple):
     """All that a reader needs in order to decide."""
 
@@ -145,7 +150,7 @@ def advice(run: Run) -> Advice:
     return Advice(
         outcome=found.outcome,
         warnings=list(run.about.warnings),
-        sentence=_sentence(found),
+        sentence=_sentence(found) + _but_for_a_group(found),
         against=f'{compared} "{run.roles.reference}", {reference_in_words(run)}.',
         lines={} if stays else _lines(found),
         facts=facts(found),

@@ -182,7 +182,7 @@ def _provider_rows(found: Findings) -> pd.DataFrame:
         table[heading] = shares[f"{name} before"] + (" to " + shares[f"{name} after"] if found.subject else "")
     return table.reset_index(names="provider")
 
-# %% ../../nbs/16_present/09_tables.ipynb #0e16f59c
+# %% ../../nbs/16_present/09_tables.ipynb #543ac6f1
 _HYBRIDS = ["with equal weights", "with the most accurate weights", "fine-tuned for novelty and coverage"]
 _MMRS = ["at its most accurate", "at its best balance"]
 
@@ -260,8 +260,8 @@ def report_tables(run: Run) -> dict[str, pd.DataFrame]:
     exposure = exposure_by_item(run, found.subject or run.roles.reference)
     return {
         "changes": _changes(found, found.labels),
-        "value": _changes(found, _watched(run, "Value")),
-        "small": _changes(found, _watched(run, "Small")),
+        "value": _changes(found, _watched(run, "Value")).drop(columns="better", errors="ignore"),
+        "small": _changes(found, _watched(run, "Small")).drop(columns="better", errors="ignore"),
         "providers": _provider_rows(found),
         **{f"members-{number}": _by_group(found, by) for number, by in enumerate(run.by)},
         "checks": _checks(run),
