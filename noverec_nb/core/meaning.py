@@ -17,7 +17,7 @@ from .events import Events
 from .kernels import Array, kernel
 from .messages import InputError, counted, note
 
-# %% ../../nbs/09_core/06_meaning.ipynb #77ca9585
+# %% ../../nbs/09_core/06_meaning.ipynb #74745713
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool) and bool(np.isfinite(float(value)))
 
@@ -44,6 +44,7 @@ class Meaning:
     kinds: Sequence[str] = ()  # The name of each code in `Events.kinds`
     counts: bool = False  # Are the ratings counts, such as plays, which add up?
     signed: bool = False  # Is a rating of 0 or less not positive?
+    positions: bool = False  # Are the times only each row's place among its user's?
     events: Mapping[str, float] | None = None  # The weight of each kind; by default all have 1
     target: Sequence[str] | None = None  # The kinds that accuracy is about; by default all
     min_rating: float | None = None

@@ -38,7 +38,7 @@ from .columns import match_roles, plain
 from .jsonl import json_cells
 from .text import decoded, text_cells
 
-# %% ../../nbs/10_data/04_files.ipynb #d145e8f1
+# %% ../../nbs/10_data/04_files.ipynb #e6d4d925
 Input = Any  # A path, a DataFrame, anything with the Arrow interface, or a SciPy sparse matrix
 
 
@@ -57,6 +57,7 @@ class Table:
     delimiter: str = ""
     encoding: str = "utf_8"
     parts: tuple[tuple[int, str], ...] = ()  # If it has several: what was added to each one's index, and its name
+    sequences: bool = False  # Did each line hold a user and their items?
 
     def row(self, index: int) -> str:
         """A row, as a message names it."""
@@ -240,7 +241,7 @@ def _shards_table(shards: Shards, role: str, chosen: Mapping[str, str]) -> Table
             parts[name] = replace(table, frame=table.frame.assign(**keys))
     return _joined(parts, shards.name) if parts else Table(pd.DataFrame(), shards.name)
 
-# %% ../../nbs/10_data/04_files.ipynb #966619a7
+# %% ../../nbs/10_data/04_files.ipynb #e1faf1f8
 def _sheet_table(sheet: CalamineSheet, name: str, chosen: Mapping[str, str]) -> Table:
     def typed(cell: Any) -> Any:  # A sheet has only floats, and those keep 15 digits.
         return (
@@ -254,7 +255,7 @@ def _sheet_table(sheet: CalamineSheet, name: str, chosen: Mapping[str, str]) -> 
             row[left : left + 1] = rows[top][left : left + 1]
     csv.writer(text, delimiter="\t", lineterminator="\n").writerows(map(typed, row) for row in rows)
     cells = text_cells(text.getvalue().encode().replace(b"\r", b" "), name, chosen)
-    return Table(cells.frame, name, "row", cells.headed, cells.delimiter)
+    return Table(cells.frame, name, "row", cells.headed, cells.delimiter, sequences=cells.sequences)
 
 
 def _workbook_table(data: bytes, name: str, role: str, chosen: Mapping[str, str]) -> Table:
@@ -290,7 +291,7 @@ def _workbook_table(data: bytes, name: str, role: str, chosen: Mapping[str, str]
         else wanted.popitem()[1]
     )
 
-# %% ../../nbs/10_data/04_files.ipynb #b077981a
+# %% ../../nbs/10_data/04_files.ipynb #0694cffd
 def _file_table(path: Path | zipfile.Path, role: str, chosen: Mapping[str, str]) -> Table:
     data, suffix = _unpacked(path)
     if data.startswith(b"PAR1") and data.endswith(b"PAR1") or suffix == ".parquet":
@@ -317,7 +318,7 @@ def _file_table(path: Path | zipfile.Path, role: str, chosen: Mapping[str, str])
         kinds = "CSV, xlsx, Parquet or JSON Lines, which has one object on each line"
         raise InputError(f"{path.name} is a {suffix} file of a kind that cannot be read. Save it as {kinds}.")
     cells = text_cells(data, path.name, chosen)
-    return Table(cells.frame, path.name, "line", cells.headed, cells.delimiter, encoding)
+    return Table(cells.frame, path.name, "line", cells.headed, cells.delimiter, encoding, sequences=cells.sequences)
 
 
 _DAMAGE = zipfile.BadZipFile, zlib.error, lzma.LZMAError, pa.ArrowException, CalamineError

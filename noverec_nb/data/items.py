@@ -27,7 +27,7 @@ from .files import Input, Table
 from .tables import find_columns, note_columns
 from .values import read_numbers
 
-# %% ../../nbs/10_data/11_items.ipynb #4df0cd31
+# %% ../../nbs/10_data/11_items.ipynb #e160edbe
 _TAGS = {"tag", "tagvalue", "tagname", "tagid"}
 _WEIGHTS = "relevance weight score tfidf strength count confidence probability".split()
 _STATES = "stock|active|avail|visible|publish|enabled|delet|hidden|sponsor|feature|promo|sale|soldout|discontinu"
@@ -286,6 +286,8 @@ def read_items(
         )
     if not isinstance(source, Table):
         return _from_matrix(pd.Series(np.arange(source.shape[0])), source, [], "`items`")
+    if source.sequences:
+        raise InputError(f"{source.name} has lines of many lengths. Give it a header, and write an item's tags as a|b.")
     long_form = _from_long_form(source, chosen)
     items = _from_table(long_form or source, chosen, quiet, find_features=not features)
     return items if long_form is None else replace(items, partial=True)

@@ -250,7 +250,7 @@ def _users(cells: Mapping[str, pd.Series], table: Table) -> pd.Series:
     visits = "visit:" + read_ids(cells["visit"], table, people=True).astype(object).map(str, "ignore").astype(TEXT)
     return users.astype(object).map(str, "ignore").astype(TEXT).fillna(visits).astype("category")
 
-# %% ../../nbs/10_data/10_tables.ipynb #8dabaa31
+# %% ../../nbs/10_data/10_tables.ipynb #cc655244
 def _clean(cells: Mapping[str, pd.Series], table: Table, dates: str | None) -> tuple[pd.DataFrame, Meaning, Array]:
     """The rows that can be read, what they mean, and their positions among the `cells`."""
     total = len(cells["item_id"])
@@ -298,6 +298,19 @@ def _note_users(log: pd.DataFrame, table: Table, read_as: Mapping[str, object]) 
             note(f"{table.name}: {rows} went to {counted(visits.sum(), 'visit')}, each as a user of its own.")
 
 
+def _in_order(table: Table, chosen: Mapping[str, str]) -> Table:
+    """Lines of a user and their items, with each item's position as its time. Items sorted by number have none."""
+    frame = table.frame
+    items = pd.to_numeric(frame.iloc[:, 1].astype(object), errors="coerce")
+    rises = (items.diff() > 0)[frame["position"].to_numpy() > 1]
+    if rises.all() or chosen.get("timestamp") == "":
+        note(f"{table.name}: read a user and their items from each line, in no order of time.")
+        return replace(table, frame=frame.drop(columns="position"))
+    remedy = "If their order means nothing, pass `columns` (--columns) timestamp="
+    note(f"{table.name}: read a user and their items from each line, oldest first. {remedy}.")
+    return replace(table, frame=frame.rename(columns={"position": "timestamp"}))
+
+
 def read_log(
     table: Table,
     chosen: Mapping[str, str],
@@ -307,7 +320,7 @@ def read_log(
     named: Meaning = Meaning(),  # noqa: B008  Its `value` and `providers` are read too, if the log has them.
 ) -> Log:
     """The rows of a log, and what they mean."""
-    table, _ = one_item_a_row(table, chosen)
+    table, _ = one_item_a_row(_in_order(table, chosen) if table.sequences else table, chosen)
     names = list(dict.fromkeys(table.frame.columns))
     describing = [name for name in names if plain(name) in map(plain, [*features, *filter(None, [named.providers])])]
     valued = [name for name in names if named.value and plain(name) == plain(named.value)][:1]
@@ -322,4 +335,8 @@ def read_log(
         amounts = table.frame[valued].iloc[kept, 0]
         log["value"] = read_amounts(amounts, table, partial(table.at, amounts))
     described = {name: _most_common(log["item_id"], table.frame[name].iloc[kept]) for name in describing}
-    return Log(log, replace(meaning, value=named.value if valued else None), pd.DataFrame(described))
+    return Log(
+        log,
+        replace(meaning, value=named.value if valued else None, positions=table.sequences and "timestamp" in log),
+        pd.DataFrame(described),
+    )

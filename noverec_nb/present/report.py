@@ -22,7 +22,7 @@ from .phrases import in_situation
 from .summary import advice
 from .tables import exposure_by_item, report_tables
 
-# %% ../../nbs/16_present/11_report.ipynb #f0c3d8ed
+# %% ../../nbs/16_present/11_report.ipynb #c30f2b7b
 _EVIDENCE = """
 {% macro listing(items, differs) %}<ol>{% for item in items %}{% if loop.index <= 10 or item.hit or not item.shared %}
 <li value="{{ loop.index }}" class="{{ differs if not item.shared }}">
@@ -56,7 +56,7 @@ Users without a value are <i>unknown</i>. No group of fewer than 20 users is sho
 {% if tables.providers | length %}{{ section("Which providers gain and lose?") }}
 <p>A provider is a value of <i>{{ options.providers }}</i>. The <i>small</i> ones are the smallest that together have a
 fifth of the log.{% if subject %} The first table has means over users, as at the top. The second counts all the lists
-together, from "{{ roles.reference }}" to "{{ subject }}".{% endif %} Each listed provider is in <i>providers.csv</i>.</p>
+together, from "{{ roles.reference }}" to "{{ subject }}".{% endif %} The rest are in <i>providers.csv</i>.</p>
 {% if subject %}{{ table("small") }}{% endif %}{{ table("providers") }}{{ figure("providers") }}{% endif %}
 {{ section("How far can the setting go?") }}
 <p>The settings were tried out on one part of the data, the <i>validation</i>, and measured on another, the <i>test</i>.

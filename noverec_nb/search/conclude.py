@@ -157,12 +157,12 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
         if undefined and np.ndim(values) and not label.startswith(REPEAT_METRICS[:2]):
             note(f"{label} is undefined for {counted(undefined, 'user')} of {chosen}, who stay out of its mean.")
 
-# %% ../../nbs/13_search/09_conclude.ipynb #86832ea6
+# %% ../../nbs/13_search/09_conclude.ipynb #4c101b08
 def _periods(protocol: Protocol, scored: Scored) -> dict[str, tuple[str, str]]:
     """The first and the last time of the test's targets, and in a replay those of each window."""
     targets = scored.last.targets
     judged = next(iter(scored.lists.values())).users
-    if targets.timestamps is None:
+    if targets.timestamps is None or targets.meaning.positions:
         return {}
     times = targets.timestamps[np.isin(targets.users, judged)]
     spans = {"test": times}

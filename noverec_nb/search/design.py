@@ -24,7 +24,7 @@ from ..data.values import parse_time
 from ..experiment.options import Options
 from .checks import set_aside
 
-# %% ../../nbs/13_search/02_design.ipynb #fed2c75b
+# %% ../../nbs/13_search/02_design.ipynb #4b4f99e5
 ENOUGH_USERS = 20
 KNOWN_OVERNIGHT = 2 / 3
 DEFAULT_SHARE = 0.1
@@ -112,7 +112,11 @@ def make_design(data: Dataset, options: Options) -> Design:
     warnings = ["The minimum counts were taken over the whole log, so they look ahead."] * (timed and len(data) < whole)
     kind = options.split
     held = options.held or 1
-    if kind is None and options.by_user:
+    if data.meaning.positions and not options.by_user and (kind or options.cut or options.refresh or options.requests):
+        raise InputError(
+            f"{data.name} has each user's order but no times, so it can only be split by last or at random."
+        )
+    if kind is None and (options.by_user or data.meaning.positions):
         kind = "last" if (timed or options.ties == "file") and not options.holds_share else "random"
     ties = (options.ties or ("file" if options.preset else "hash")) if kind == "last" else "hash"
     data = data.ordered(options.seed, ties)
@@ -140,7 +144,7 @@ def make_design(data: Dataset, options: Options) -> Design:
     since = np.asarray(split.test.timestamps).min() if kind == "time" else None
     return Design(data, kind, protocol, tuple(warnings), set_aside(data, since), reason)
 
-# %% ../../nbs/13_search/02_design.ipynb #bb1c0a6f
+# %% ../../nbs/13_search/02_design.ipynb #7fac6c4a
 LOOKS_AHEAD = {
     "last": "These figures look ahead: each user's last row was held out, so models learnt from others' later rows.",
     "random": "These figures look ahead: the log was split at random, so models learnt from later rows.",
@@ -155,7 +159,7 @@ def _describe(data: Dataset, split: Split) -> None:
         note(f"{counted(left_out, 'user')} with no test interaction stayed out of the test metrics.")
     if unreachable := np.count_nonzero(~known.catalogue[test.items]):
         note(f"{counted(unreachable, 'test interaction')} with an item outside the catalogue counted as misses.")
-    if test.timestamps is not None and known.timestamps is not None:
+    if test.timestamps is not None and known.timestamps is not None and not data.meaning.positions:
         first = np.zeros(data.n_users, test.timestamps.dtype)
         first[users] = test.timestamps[test.starts[users]]
         tied = np.unique(known.users[(known.timestamps == first[known.users]) & (test.activity[known.users] > 0)])
