@@ -15,10 +15,7 @@ format:
       body-width: 860px
       margin-width: 200px
 
-filters: [readme.lua]
-bibliography: references.bib
-csl: references.csl
-
+filters: [readme.lua, formulas.lua]
 website:
   title: noverec_nb
   page-navigation: true

@@ -3,6 +3,7 @@
 Each is built on first use, in the user's cache folder. `python tests/peer_envs.py NAME...` builds some ahead of time.
 """
 
+import configparser
 import hashlib
 import os
 import subprocess
@@ -23,6 +24,13 @@ PEERS = {
     "tea-tasting": ["tea-tasting==1.14.0"],
     "lenskit": ["torch==2.13.0 lenskit==2025.8.1 pandas==2.3.3"],
 }
+
+
+def requirements(extra=""):
+    """What the package needs, or one of its extras."""
+    settings = configparser.ConfigParser()
+    settings.read(Path(__file__).parents[1] / "settings.ini")
+    return " ".join(settings["DEFAULT"][f"{extra}_requirements".lstrip("_")].split())
 
 
 def _environment(**settings):

@@ -10,6 +10,7 @@ from chapters import CHAPTERS, ROOT, cells_of, chapters_in, code_of, outputs_of,
 
 import noverec_nb as nr
 from noverec_nb._book.source import modules, options, public
+from noverec_nb._book.works import works
 from noverec_nb.interactive import bandits, policies, reinforcement
 from noverec_nb.rerank.names import RERANKERS
 from noverec_nb.scorers.names import SCORERS
@@ -51,11 +52,14 @@ def test_the_tutorial_shows_no_asserts():
     assert "assert" not in code_of(chapters_in("start")[0])
 
 
-def test_the_bibliography_holds_just_what_is_cited_and_every_entry_has_a_link():
-    entries = re.findall(r"^@\w+\{(\w+),(.*?)^\}", (ROOT / "nbs/references.bib").read_text("utf-8"), re.M | re.S)
-    prose = re.sub(r"`[^`]*`|\$[^$\n]*\$", "", "\n".join(map(prose_of, CHAPTERS)))
-    assert set(re.findall(r"(?<![\w\\])@([a-z]+\w*)", prose)) == {key for key, _ in entries}
-    assert [key for key, fields in entries if not re.search(r"\b(doi|url) = ", fields)] == []
+def test_the_bibliography_holds_just_what_is_cited_and_each_citation_names_its_authors_and_year():
+    known = {work.key: work for work in works(ROOT / "nbs/references.bib")}
+    prose = "\n".join(map(prose_of, CHAPTERS))
+    cited = re.findall(r"\[([^][]+)\]\(\S*06_bibliography\.ipynb#(\w+)\)", prose)
+    assert {key for _, key in cited} == set(known)
+    for text, key in cited:
+        assert re.sub("[()]", "", text) == f"{known[key].authors} {known[key].fields.get('year', '')}".strip()
+    assert re.findall(rf"@(?:{'|'.join(known)})\b", prose) == []
 
 
 def test_every_public_name_has_a_docstring():

@@ -27,10 +27,13 @@ OPEN_TUTORIAL = 'pip install -e ".[lab]" && jupyter lab --notebook-dir nbs nbs/0
 BENCHMARKS = "python -m benchmarks"
 # Commands that are run elsewhere, and by what.
 ELSEWHERE = {
-    "python3 -m venv .venv && source .venv/bin/activate && pip install -e .": "tests/test_packaging.py",
+    "python3 -m venv .venv && source .venv/bin/activate && pip install -e .": "tests/test_plain_install.py",
     OPEN_TUTORIAL: "tests/test_jupyterlab.py",
-    "noverec run": "tests/test_packaging.py",
-    'python3 -m venv .venv && .venv/bin/pip install -e ".[dev]" && .venv/bin/pytest -n 2': ".ci/run",
+    "noverec run": "tests/test_plain_install.py",
+    'python3 -m venv .venv && .venv/bin/pip install -e ".[dev]" && .venv/bin/pytest -n 2 @tests/quick.txt': ".ci/run",
+    ".venv/bin/pytest -n 2": ".ci/run",
+    "pip install implicit": "tests/test_plain_install.py",
+    'pip install -e ".[dask]"': "tests/test_plain_install.py",
     ".ci/site": ".ci/run",
     "pip install rectools": "tests/test_environments.py",
     "nr.run(data, model=...)": "tests/test_own_model.py",
@@ -62,12 +65,14 @@ def names(shop, tmp_path, monkeypatch):
     data = nr.read(log, items=items)
     split = split_last(data)
     lists = recommend(ItemKNN().fit(split.train), split.train, 50).to_frame()
-    tables = {"ratings": log, "sales": log, "items": items, "products": items, "als": lists}
+    tables = {"ratings": log, "sales": log, "items": items, "als": lists}
+    tables["products"] = items.assign(price=1 + items["item_id"] % 7, brand=items["item_id"] % 20)
+    tables["customers"] = log[["user_id"]].drop_duplicates().assign(age=["young", "old"] * 150)
     tables |= {
         "newer": log[log["timestamp"] > 2000],
         "later": lists,
         "tonight": lists,
-        "sold_out": items[["item_id"]][:5],
+        "withdrawn": items[["item_id"]][:5],
     }
     tables["orders"] = log.assign(timestamp=pd.Timestamp("2024-04-30") + pd.to_timedelta(log["timestamp"], "min"))
     tables["this-week"] = log.assign(timestamp=log["timestamp"] + 10_000, item_id=(log["item_id"] + 3) % 400)

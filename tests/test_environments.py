@@ -1,6 +1,5 @@
 """The package works on the lowest versions that it states, and beside RecTools."""
 
-import configparser
 import os
 import re
 import subprocess
@@ -9,16 +8,9 @@ import pandas as pd
 import pytest
 from chapters import ROOT, cells_of, source_of
 from conftest import require
-from peer_envs import peer_python
+from peer_envs import peer_python, requirements
 
 import noverec_nb as nr
-
-
-def requirements():
-    settings = configparser.ConfigParser()
-    settings.read(ROOT / "settings.ini")
-    return " ".join(settings["DEFAULT"]["requirements"].split())
-
 
 # pip must find versions that suit both our requirements and those of RecTools.
 INSTALLS = {

@@ -3,6 +3,7 @@
 import json
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import time
@@ -26,7 +27,9 @@ def lab(tmp_path):
     tutorial = json.loads((ROOT / "nbs/00_start/01_tutorial.ipynb").read_text(encoding="utf-8"))
     for cell in tutorial["cells"]:
         cell.update({"outputs": [], "execution_count": None} if cell["cell_type"] == "code" else {})
-    (tmp_path / "tutorial.ipynb").write_text(json.dumps(tutorial), encoding="utf-8")
+    smaller = json.dumps(tutorial).replace("movietweetings-100k", "movielens-small")
+    (tmp_path / "tutorial.ipynb").write_text(smaller, encoding="utf-8")
+    shutil.copy(ROOT / "nbs/00_start/explorer.png", tmp_path)
     folders = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
     environment = os.environ | {name: str(tmp_path / name) for name in folders} | {"JUPYTER_TOKEN": secrets.token_hex()}
     options = [

@@ -41,6 +41,7 @@ def test_chapter_runs(chapter, real_data, tmp_path):
     copy.parent.mkdir(parents=True)
     shutil.copy(chapter, copy)
     shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    shutil.copy(ROOT / "nbs/references.bib", tmp_path / "nbs")
     shutil.copytree(ROOT / "benchmarks", tmp_path / "benchmarks")
     assert execute(copy, tmp_path, log := tmp_path / "log.txt"), log.read_text(encoding="utf-8")
     if os.environ.get("NOVEREC_STRICT"):  # Other library versions may print or round otherwise, so only CI compares.

@@ -7,24 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
-from bs4 import BeautifulSoup
 from chapters import CHAPTERS, ROOT, address, chapters_in, code_of, data_of
-from conftest import require
+from pages import shown_code
 
 # A page's examples are its notebook's cells, which test_notebooks.py runs. In the catalogue the page imports what the
-# notebook defines, and readers copy it, so that runs a second time. Of any other page only the imports do.
+# notebook defines, and readers copy it, so that runs a second time. test_plain_install.py runs the guides.
+# Of any other page only the imports do.
 CATALOGUE = [chapter for part in ["scorers", "metrics", "rerank", "interactive"] for chapter in chapters_in(part)]
 OTHERS = [chapter for chapter in CHAPTERS if chapter not in CATALOGUE]
-
-
-def shown_code(chapter):
-    """Every block of Python on the chapter's page, folded or not, apart from the package's own source."""
-    page = ROOT / "_docs" / address(chapter)
-    require(page.exists(), "needs the site: run .ci/site")
-    blocks = BeautifulSoup(page.read_text(encoding="utf-8"), "html.parser").select("main pre.sourceCode.python")
-    shown = [block.get_text() for block in blocks if not block.find_parent(class_="exported")]
-    # One block needs RecTools. test_environments.py runs it where that is installed.
-    return "\n".join(code for code in shown if "class RecToolsSVD" not in code)
 
 
 def run_as_script(code, folder):
@@ -65,6 +55,6 @@ def test_the_tutorial_works_with_the_readers_own_log(shop, timed, tmp_path):
     (log if timed else log[["user_id", "item_id"]]).to_csv(tmp_path / "ratings.csv", index=False)
     items.assign(item_id="sku-" + items["item_id"].astype(str)).to_csv(tmp_path / "items.csv", index=False)
     own = 'nr.read("ratings.csv", items="items.csv")' if timed else 'nr.read("ratings.csv")'
-    printed = run_as_script(code_of(chapters_in("start")[0]).replace('nr.load("movielens-small")', own), tmp_path)
+    printed = run_as_script(code_of(chapters_in("start")[0]).replace('nr.load("movietweetings-100k")', own), tmp_path)
     assert ("1. Thing " if timed else "1. sku-") in printed
     assert (tmp_path / "tutorial-run/report.html").exists()

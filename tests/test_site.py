@@ -1,5 +1,6 @@
 """The built site, as a browser shows it."""
 
+import json
 import re
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +12,9 @@ from browser import open_page, overflow
 from chapters import CHAPTERS, ROOT, address
 from conftest import require
 from playwright.sync_api import expect
+from typer.main import get_command
+
+from noverec_nb.api.cli import app
 
 SITE = ROOT / "_docs"
 PHONE = 375
@@ -53,11 +57,10 @@ def home():
 
 
 def faults_of(page):
-    found = re.findall(r".{0,30}(?:\$|\\[a-zA-Z]{2,}|:::|\]\(|\|-{3}|`).{0,30}", page["prose"])
+    found = re.findall(r".{0,30}(?:\$|\\[a-zA-Z]{2,}|:::|\]\(|\|-{3}|`|## |\*\*).{0,30}", page["prose"])
     faults = [f"raw formula or Markdown: {text}" for text in found]
     faults += ["a traceback"] * ("Traceback" in page["outputs"])
     faults += ["a figure that is missing, or has no alt text" for image in page["images"] if not all(image.values())]
-    faults += [f"an unknown citation: {text}" for text in re.findall(r"\w+\d{4}\?", page["prose"])]
     faults += ["a formula or a list of options that is cut off" for excess in page["cut"] if excess > 1]
     faults += ["a table or figure that does not show that it scrolls" for excess in page["unmarked"] if excess > 1]
     faults += ["a figure at under half its size" for scale in page["shrunk"] if scale < 0.5]
@@ -111,6 +114,9 @@ def test_search_finds_a_chapter_whose_code_unfolds(home):
         "EPC": "01_course/epc.html",
         "NDCG": "01_course/ndcg.html",
         "nr.run": "08_reference/names.html",
+        "own data": "02_guides/your_data.html",
+        "own model": "02_guides/(your_lists|production).html",
+        "install": "index.html",
     }.items(),
 )
 def test_search_finds_a_words_own_page_first(home, words, own_page):
@@ -151,3 +157,27 @@ def test_an_answer_is_folded_until_it_is_asked_for(home):
         expect(answer.get_by_text("The NDCG is 1/3.")).to_be_hidden()
         answer.locator("summary").click()
         expect(answer.get_by_text("The NDCG is 1/3.")).to_be_visible()
+
+
+def test_the_search_index_holds_no_tex(home):
+    texts = [entry["text"] for entry in json.loads((SITE / "search.json").read_text(encoding="utf-8"))]
+    assert any("∑" in text for text in texts)
+    assert [text[:80] for text in texts if re.search(r"\\(frac|sum|mathrm)\b", text)] == []
+
+
+def test_a_row_with_two_labels_shows_both_as_its_table_scrolls(home):
+    with open_page(home, width=PHONE) as (page, _):
+        page.goto(home + "07_studies/paper.html")
+        labels = page.locator("table.dataframe").first.locator("tbody tr > :first-child").all_inner_texts()
+    assert labels[3:5] == ["hybrid-before · paper", "hybrid-before · ours, validation"] and len(set(labels)) == 15
+
+
+def test_on_a_phone_the_reference_lists_its_contents_and_each_command_has_its_own_options(home):
+    with open_page(home, width=PHONE) as (page, _):
+        page.goto(home + "08_reference/commands.html")
+        page.get_by_text("On this page").last.click()
+        page.locator("details.contents").get_by_text("noverec blend").click()
+        expect(page.locator("#noverec-blend h2")).to_be_in_viewport()
+        for name, command in get_command(app).commands.items():
+            shown = [each for each in command.params if not getattr(each, "hidden", False)]
+            expect(page.locator(f"#noverec-{name} li")).to_have_count(len(shown))

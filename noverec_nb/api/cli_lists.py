@@ -25,7 +25,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError, check_choice
 from ..present.terminal import Columns, Dates, command, print_table, printable
 
-# %% ../../nbs/17_api/10_cli_lists.ipynb #88f30ddb
+# %% ../../nbs/17_api/10_cli_lists.ipynb #800956f1
 Train = Annotated[Path | None, typer.Option(metavar="FILE", help="The interactions that the model learnt from.")]
 Items = Annotated[Path | None, typer.Option(metavar="FILE", help="The catalogue, with genres, tags or an embedding.")]
 Out = Annotated[
@@ -98,7 +98,7 @@ def evaluate(
             print_table(scores.comparisons.drop(columns=["reference", "users_needed"]), title)
         _print_who_gains(scores, k)
 
-
+# %% ../../nbs/17_api/10_cli_lists.ipynb #b16dd568
 def _rerank_by_method(settings: dict[str, Any]) -> None:
     from noverec_nb.api.rerank_lists import rerank
     from noverec_nb.present.files import check_output, write_table

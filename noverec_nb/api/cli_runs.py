@@ -26,7 +26,7 @@ from noverec_nb.api.cli_settings import (
 from ..core.messages import InputError
 from ..present.terminal import Columns, Dates, command, print_table, printable, say
 
-# %% ../../nbs/17_api/11_cli_runs.ipynb #eeccc38a
+# %% ../../nbs/17_api/11_cli_runs.ipynb #562c5ac1
 DEFAULT_OUT = Path("noverec-run")
 
 
@@ -68,7 +68,7 @@ def run(
         report = result.save(out, keep_other=out is DEFAULT_OUT)
     print_result(result, report)
 
-
+# %% ../../nbs/17_api/11_cli_runs.ipynb #bd93d1c9
 def recommend(
     folder: Annotated[
         Path, typer.Argument(metavar="RUN", help="A folder that `noverec run` wrote, or a saved recommender.")
@@ -120,7 +120,7 @@ def recommend(
         )
         write_table(lists, out)
 
-
+# %% ../../nbs/17_api/11_cli_runs.ipynb #e6ff0a1d
 @with_flags
 def tune(
     context: typer.Context,

@@ -32,7 +32,7 @@ from ..metrics.names import DEFAULT_METRICS, REPEAT_METRICS, get_metrics, metric
 from ..present.publish import paper_table, with_p_values
 from ..serve.parts import is_folder, read_parts
 
-# %% ../../nbs/17_api/01_evaluate.ipynb #88134bfb
+# %% ../../nbs/17_api/01_evaluate.ipynb #c63d551e
 class Evaluation(pd.DataFrame):  # type: ignore[misc]
     """A DataFrame of mean metrics with one row a system, and the detail behind it."""
 
@@ -59,7 +59,7 @@ class Evaluation(pd.DataFrame):  # type: ignore[misc]
         """The table for a paper, with the best values in bold and significant differences marked."""
         return paper_table(self, self.better, self.significance, self.spread, markup, digits, level)
 
-
+# %% ../../nbs/17_api/01_evaluate.ipynb #f1770b44
 def _note_users(name: str, inputs: Gathered, metrics: list[Metric], values: Measurements, users: Array) -> None:
     listed = np.isin(users, inputs.lists[name].users)
     judged = inputs.test.activity[users] > 0
@@ -167,7 +167,7 @@ def _evaluation(
         table.groups = _by_group(measured, groups, reference, budget)
     return table
 
-
+# %% ../../nbs/17_api/01_evaluate.ipynb #7800ebfc
 @long_call("Evaluating")
 def evaluate(
     recs: Input,  # A file, a folder of parts, a table or `Lists`; for several systems a list or mapping of those
@@ -191,7 +191,7 @@ def evaluate(
     client: Any = None,  # A Dask client, or a scheduler's address, to read a folder's parts on
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
-) -> Evaluation:
+) -> Evaluation:  # A DataFrame with a row for each system and a column for each metric, and with more tables beside it
     """Measure the lists of one or several systems."""
     check_count("k", k)
     check_share("budget", budget)

@@ -31,7 +31,7 @@ from ..rerank.names import get_reranker
 from ..rerank.rules import Rules, note_unmet
 from ..rerank.shared import unit_scores
 
-# %% ../../nbs/17_api/03_rerank_lists.ipynb #ac70be77
+# %% ../../nbs/17_api/03_rerank_lists.ipynb #f620f895
 def _for_each_user(diversity: Mapping[Hashable, float] | pd.Series, candidates: Lists) -> Array:
     given = pd.to_numeric(pd.Series(diversity), errors="coerce")
     users = candidates.user_ids[candidates.users]
@@ -58,7 +58,7 @@ def rerank(
     columns: ColumnSpec = None,  # As for `read`
     dates: str | None = None,  # As for `read`
     **options: Any,  # The method's own options, such as `aggregate="mean"`
-) -> pd.DataFrame:  # `user_id, item_id, score, rank`
+) -> pd.DataFrame:  # The new lists, as `user_id, item_id, score, rank`, with `rank` from 1
     """Choose and order `k` of each user's candidates. `diversity` is by default the method's own, 0.3."""
     check_count("k", k)
     reranker = get_reranker(method)

@@ -95,7 +95,7 @@ def stack(parts: Sequence[Lists]) -> Lists:
     }
     return replace(parts[0], **arrays)
 
-# %% ../../nbs/09_core/10_lists.ipynb #1153b5bb
+# %% ../../nbs/09_core/10_lists.ipynb #ce1f4491
 @kernel
 def _raise_to(peaks: Array, scores: Array) -> None:
     for lane in range(len(scores)):  # Adding 0 forces a plain store; a conditional one is five times slower.
@@ -178,7 +178,7 @@ def _put_in_order(scores: Array, places: Array, rounded: Array, held: int, colum
             columns[rank] = place
             best[rank] = value
 
-
+# %% ../../nbs/09_core/10_lists.ipynb #01aa8c94
 @kernel
 def select_top(scores: Array, columns: Array, best: Array) -> None:
     """Fill `columns` and `best` with the places and values of the largest `scores`; -1 and NaN past the last."""

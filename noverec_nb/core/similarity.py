@@ -16,7 +16,7 @@ from scipy import sparse
 
 from .kernels import LEAN, Array, count_below, inner_kernel, one_blas_thread, subkernel
 
-# %% ../../nbs/09_core/07_similarity.ipynb #080f15b8
+# %% ../../nbs/09_core/07_similarity.ipynb #924aec96
 TABLE_ROWS = 2048  # A table takes at most 32 MB,
 POPULAR_ROWS = 6144  # or 300 MB in a run with a wide embedding.
 WIDE = 128
@@ -53,7 +53,7 @@ def _of_masks(masks: Array, by_counts: Array, item: int, others: Array, out: Arr
         other = masks[np.uint32(max(others[place], 0))]
         out[place] = by_other[_count_bits(other), _count_bits(own & other)]
 
-
+# %% ../../nbs/09_core/07_similarity.ipynb #9cf5ea37
 @subkernel
 def _sparse_dot(space: Space, short: int, long: int) -> float:
     """Look each feature of the `short` row up in the `long` one."""
@@ -135,7 +135,7 @@ def _dots(space: Space, own: int, others: Array, out: Array) -> None:
         else:
             out[place] = _sparse_dot(space, short, long)
 
-
+# %% ../../nbs/09_core/07_similarity.ipynb #59577457
 @inner_kernel
 def similarities(space: Space, item: int, others: Array, out: Array) -> None:
     """Write the similarity of `item` to each of `others` into `out`; NaN where either has no features."""

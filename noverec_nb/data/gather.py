@@ -185,7 +185,7 @@ def _note_kinds(logs: Sequence[Dataset]) -> None:
     if rows:
         note_kinds(logs[0].meaning, +rows)
 
-# %% ../../nbs/10_data/20_gather.ipynb #152c1533
+# %% ../../nbs/10_data/20_gather.ipynb #13971729
 def _moments(frame: pd.DataFrame, users: Array) -> pd.DataFrame:
     return pd.DataFrame({"user": users, "time": frame["timestamp"].to_numpy() if len(frame) else np.zeros(0, int)})
 
@@ -227,7 +227,7 @@ def _as_requests(train: Dataset, frames: Sequence[pd.DataFrame], users: Sequence
     asked = requests_of(train, distinct["user"].to_numpy(), times)
     return asked, np.split(grouped.ngroup().to_numpy(np.int32), np.cumsum([len(frame) for frame in frames])[:-1])
 
-
+# %% ../../nbs/10_data/20_gather.ipynb #47001068
 def name_sources(sources: Input, default: str) -> dict[str, Input]:
     """One source, a list of them or a mapping, as a mapping. A file is named by its stem, if no other has it."""
     if isinstance(sources, Mapping):
@@ -310,7 +310,7 @@ def _side_by_side(*readers: Callable[[], Any]) -> list[Any]:
         note(text)
     return [outcome for outcome, _ in outcomes]
 
-
+# %% ../../nbs/10_data/20_gather.ipynb #8d0f2ebd
 def _askers(rows: pd.DataFrame | Packed) -> pd.DataFrame:
     return rows.askers if isinstance(rows, Packed) else rows
 
@@ -354,7 +354,7 @@ def _period(
         raise InputError(f"No row of {held_out.name} is a target. {remedy}.")
     return Gathered(made, asked, held), by_user
 
-
+# %% ../../nbs/10_data/20_gather.ipynb #d52a509e
 class _Read(NamedTuple):
     """Every table of a job, read but not yet on one set of codes."""
 
@@ -418,7 +418,7 @@ def _read_all(
     described = getattr(read_logs[0][0], "described", pd.DataFrame())
     return _in_one_unit(_Read(ranked, _with_choices(read_logs, choices), described, table))
 
-
+# %% ../../nbs/10_data/20_gather.ipynb #fd4a676c
 class _Codes(NamedTuple):
     """One set of codes for all tables. A table's codes are those of its users and those of its items."""
 

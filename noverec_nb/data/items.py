@@ -27,7 +27,7 @@ from .files import Input, Table
 from .tables import find_columns, note_columns
 from .values import read_numbers
 
-# %% ../../nbs/10_data/11_items.ipynb #e160edbe
+# %% ../../nbs/10_data/11_items.ipynb #efd93d9b
 _TAGS = {"tag", "tagvalue", "tagname", "tagid"}
 _WEIGHTS = "relevance weight score tfidf strength count confidence probability".split()
 _STATES = "stock|active|avail|visible|publish|enabled|delet|hidden|sponsor|feature|promo|sale|soldout|discontinu"
@@ -99,7 +99,7 @@ def numeric_features(
     flags = _flags(rest)
     return (flags.to_numpy(dtype=float), list(flags.columns)) if flags.shape[1] > 1 else (None, [])
 
-
+# %% ../../nbs/10_data/11_items.ipynb #06cacbc2
 def _unnamed_roles(table: Table, chosen: Mapping[str, str]) -> list[str]:
     """The roles of the first columns of an items table without a header."""
     rest = table.frame.iloc[:, 1:]
@@ -174,7 +174,7 @@ def _attributes(table: Table, frame: pd.DataFrame, read_as: Mapping[str, object]
     genres = {str(name): frame["genres"] for name in ["genres", read_as["genres"]]} if "genres" in frame else {}
     return columns.loc[frame.index].assign(**genres)
 
-
+# %% ../../nbs/10_data/11_items.ipynb #e28229c4
 def _role_columns(table: Table, chosen: Mapping[str, str]) -> dict[str, pd.Series]:
     """The column of the ids, and those of the titles and the genres if there are any."""
     roles = ["item_id", "title", "genres"]
@@ -237,7 +237,7 @@ def _with_weights(items: ItemTable, table: Table, tags: pd.Series, codes: Array)
     features = sparse.csr_array((weights["weight"], (weights["item"], weights["tag"])), items.features.shape, float)
     return replace(items, features=features)
 
-
+# %% ../../nbs/10_data/11_items.ipynb #62b4ac9c
 def _from_table(table: Table, chosen: Mapping[str, str], quiet: bool, find_features: bool) -> ItemTable:
     cells = _role_columns(table, chosen)
     read_as = {role: column.name for role, column in cells.items()}

@@ -111,7 +111,7 @@ def read_ranked(table: Table, chosen: Mapping[str, str], dates: str | None = Non
     note_columns(table, read_as)
     return pd.DataFrame(clean, copy=False)
 
-# %% ../../nbs/10_data/19_ranked.ipynb #645dbcc0
+# %% ../../nbs/10_data/19_ranked.ipynb #9386c604
 MAX_CELLS = 200_000_000  # Users times the longest list; 2.4 GB.
 
 
@@ -152,7 +152,7 @@ def _grouped(rows: pd.DataFrame, users: Array, items: Array, n_users: int) -> tu
     listed = np.flatnonzero(counts)
     return listed.astype(np.int32), _Rows(np.append(0, ends[listed]), *in_parallel(copied, [items, *keys]))
 
-
+# %% ../../nbs/10_data/19_ranked.ipynb #b484216a
 @subkernel
 def _key(rows: _Rows, row: int) -> tuple[float, float, int]:
     """What orders a list, smallest first: the rank, minus the score, and the item."""
@@ -241,7 +241,7 @@ def _note_order(name: str, found: Array, n_rows: int) -> None:
             f"{name}: ordered {counted(totals[_TIES], 'tie')} by item id. A column of distinct ranks would settle them."
         )
 
-
+# %% ../../nbs/10_data/19_ranked.ipynb #45654e5d
 def _padded(values: Array, starts: Array, lengths: Array, padding: float) -> Array:
     """Lists by ranks: the first `lengths` values of each list."""
     ranks = np.arange(lengths.max(initial=1))

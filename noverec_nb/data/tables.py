@@ -250,7 +250,7 @@ def _users(cells: Mapping[str, pd.Series], table: Table) -> pd.Series:
     visits = "visit:" + read_ids(cells["visit"], table, people=True).astype(object).map(str, "ignore").astype(TEXT)
     return users.astype(object).map(str, "ignore").astype(TEXT).fillna(visits).astype("category")
 
-# %% ../../nbs/10_data/10_tables.ipynb #cc655244
+# %% ../../nbs/10_data/10_tables.ipynb #f267701b
 def _clean(cells: Mapping[str, pd.Series], table: Table, dates: str | None) -> tuple[pd.DataFrame, Meaning, Array]:
     """The rows that can be read, what they mean, and their positions among the `cells`."""
     total = len(cells["item_id"])
@@ -299,7 +299,7 @@ def _note_users(log: pd.DataFrame, table: Table, read_as: Mapping[str, object]) 
 
 
 def _in_order(table: Table, chosen: Mapping[str, str]) -> Table:
-    """Lines of a user and their items, with each item's position as its time. Items sorted by number have none."""
+    """Lines of a user and their items, with times that follow the items' order. Items sorted by number have none."""
     frame = table.frame
     items = pd.to_numeric(frame.iloc[:, 1].astype(object), errors="coerce")
     rises = (items.diff() > 0)[frame["position"].to_numpy() > 1]
@@ -308,7 +308,9 @@ def _in_order(table: Table, chosen: Mapping[str, str]) -> Table:
         return replace(table, frame=frame.drop(columns="position"))
     remedy = "If their order means nothing, pass `columns` (--columns) timestamp="
     note(f"{table.name}: read a user and their items from each line, oldest first. {remedy}.")
-    return replace(table, frame=frame.rename(columns={"position": "timestamp"}))
+    # All lines end at one time, so that each user's latest items count as the log's latest.
+    to_come = frame.groupby(frame.columns[0])["position"].transform("max") - frame["position"]
+    return replace(table, frame=frame.drop(columns="position").assign(timestamp=frame["position"].max() - to_come))
 
 
 def read_log(

@@ -31,7 +31,7 @@ from ..pipeline.correction import Knobs
 from ..pipeline.pipeline import Pipeline
 from ..pipeline.unknown import ByRank
 
-# %% ../../nbs/12_experiment/08_certify.ipynb #c0d00f47
+# %% ../../nbs/12_experiment/08_certify.ipynb #1bdccbda
 class _Hurdle(NamedTuple):
     """One protected metric, among some requests."""
 
@@ -147,7 +147,7 @@ class _Test:
 CERTIFIED = "certified"  # The name among the scored systems of the one that gives each request its situation's rung
 Shipped = Callable[[str, bool], int]  # The rung in service, given the situation and whether a list has scores
 
-
+# %% ../../nbs/12_experiment/08_certify.ipynb #e7a75845
 def nothing_shipped(situation: str, scored: bool) -> int:
     """What is in service before a first test."""
     return 0

@@ -66,7 +66,7 @@ class Roles:
         pairs += [(self.hybrids[2], self.hybrids[1])] if self.hybrids else []
         return [(system, reference) for system, reference in dict.fromkeys(pairs) if system != reference]
 
-# %% ../../nbs/12_experiment/10_plan.ipynb #8721b770
+# %% ../../nbs/12_experiment/10_plan.ipynb #eecd94ad
 METHOD = "mmr:aggregate=mean:scale=raw"
 METHOD_FOR_GOAL = {
     "Miscalibration": "calibrated",
@@ -126,7 +126,7 @@ def _has_name(metric: Metric) -> bool:
     except InputError:
         return False
 
-
+# %% ../../nbs/12_experiment/10_plan.ipynb #5dfd0062
 def own_knob(goal: Metric) -> str | None:
     """The knob of the correction that aims at just this goal, if one does."""
     if isinstance(goal, Taken):

@@ -23,7 +23,7 @@ from ..metrics.names import metrics_for
 from ..pipeline.components import Recipe
 from ..pipeline.pipeline import Pipeline
 
-# %% ../../nbs/12_experiment/11_run.ipynb #677e84fb
+# %% ../../nbs/12_experiment/11_run.ipynb #b87fbffa
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Setup:
     """The systems of a run, what the test showed of them, and their data."""
@@ -73,7 +73,7 @@ class Terms:
         """Those of the certificate, if any are known."""
         return None if self.certificate is None else self.certificate.conditions
 
-
+# %% ../../nbs/12_experiment/11_run.ipynb #95a9d760
 @dataclass(frozen=True)
 class About:
     """Which data was tested, and how."""
@@ -119,7 +119,7 @@ class PoolSize:
 
 TABLES = tuple("metrics comparisons heldout trials frontier groups tuned candidates scored members providers".split())
 
-
+# %% ../../nbs/12_experiment/11_run.ipynb #689e0ac0
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Run(Setup):
     """A setup, with its tables and its facts."""

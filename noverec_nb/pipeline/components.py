@@ -31,7 +31,7 @@ from ..scorers.hybrid import fit_all
 from ..scorers.names import get_scorer
 from ..scorers.trending import Counter
 
-# %% ../../nbs/11_pipeline/01_components.ipynb #80dce7bf
+# %% ../../nbs/11_pipeline/01_components.ipynb #56e16c3e
 MODEL = "model"  # The name of the signal that is the `model` of a run
 TAIL = "stays-in-tail"  # Of the counter that the knob `tail` reads, if the log is followed
 
@@ -75,7 +75,7 @@ class Recipe:
         )
         return Components.of(signals, methods, self)
 
-
+# %% ../../nbs/11_pipeline/01_components.ipynb #4c37280e
 class Aims(NamedTuple):
     """Per item: what the knobs `value` and `fairness` read. Each is empty if no goal has a use for it."""
 

@@ -29,7 +29,7 @@ from .unknown import hold
 from ..rerank.rules import InOrder, ItemRules
 from ..scorers.recommend import user_blocks
 
-# %% ../../nbs/11_pipeline/09_pipeline.ipynb #95a85685
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #b7f857cb
 def n_candidates(k: int) -> int:
     """How many items a re-ranker chooses from."""
     return max(100, 2 * k)
@@ -66,7 +66,7 @@ def _resort(places: Array, relevance: Array, items: Array, pins: Array) -> None:
 _IN_ORDER = InOrder()
 _NO_PINS = np.zeros(0, np.int32)
 
-
+# %% ../../nbs/11_pipeline/09_pipeline.ipynb #e9b1c818
 @dataclass(frozen=True, eq=False)
 class Pipeline:
     """Everything that turns requests into lists."""

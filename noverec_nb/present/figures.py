@@ -69,7 +69,7 @@ class Canvas(Sheet):
         """The mean metrics on one split, by system."""
         return self.run.metrics[self.run.metrics["split"] == split].set_index("system")
 
-# %% ../../nbs/16_present/08_figures.ipynb #f7a6f28f
+# %% ../../nbs/16_present/08_figures.ipynb #ef5e0995
 def _frontier(canvas: Canvas) -> None:
     run = canvas.run
     (ndcg,) = canvas.labels("NDCG")
@@ -166,7 +166,7 @@ def _history(canvas: Canvas) -> None:
         _loss_axis(canvas, ax)
     canvas.legend()
 
-
+# %% ../../nbs/16_present/08_figures.ipynb #a1e8f8b8
 def _of_groups(canvas: Canvas, by: str, label: str) -> pd.DataFrame:
     """Groups by the systems that the advice is about: one column of the run's table of groups."""
     rows = groups_by(canvas.run, by)

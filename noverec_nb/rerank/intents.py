@@ -91,7 +91,7 @@ def tastes(candidates: Lists, train: Train) -> Array:
         note("There are no training interactions, so every genre counts as equally wanted.")
     return genre_shares(train, candidates.users)
 
-# %% ../../nbs/05_rerank/06_intents.ipynb #9b3a3438
+# %% ../../nbs/05_rerank/06_intents.ipynb #8a53ed37
 _SHARE, _SPLIT, _RELEVANCE = range(3)
 
 
@@ -151,7 +151,7 @@ def _weigh(genres: Genres, items: Array, work: _Work, out: Array) -> None:
         out[place] = total
         work.causes[place] = cause
 
-
+# %% ../../nbs/05_rerank/06_intents.ipynb #a66685d2
 @dataclass(frozen=True)
 class XQuAD(ByGenre):
     """Prefer candidates from the user's genres that the list has served least."""

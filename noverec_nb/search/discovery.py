@@ -62,7 +62,7 @@ def costs(trials: Trials, reference: Trials, label: str, doubt: float) -> Array:
     error = np.maximum(error, 1 / (np.count_nonzero(reference.values(label)[0] > 0) or 1))
     return np.asarray(expected + (measured - expected) * doubt**2 / (doubt**2 + error**2))
 
-# %% ../../nbs/13_search/05_discovery.ipynb #49e07da6
+# %% ../../nbs/13_search/05_discovery.ipynb #4799123f
 STRENGTHS = np.concatenate([np.arange(1, 16) / 10, [1.7, 1.9, 2.2, 2.5, 3]])
 _TIMID = 0.4  # The timid mix's place on the path, where the bold one is at 1
 _KNOBS = ("novelty", "rarity", "correction", "tail", "value", "fairness", "diversity")
@@ -147,7 +147,7 @@ class _Search:
         scale[-len(mixes) :] = np.sqrt(self.cost / found.clip(self.cost / 1.5))
         return mixes[best_balance(compared, self.goals, affordable, scale) - len(compared)]
 
-
+# %% ../../nbs/13_search/05_discovery.ipynb #9b13550e
 def _shares_of(strengths: Array) -> list[Array]:
     """Ways to share the cost among the knobs of the correction. The aimed ones count alike, or one leads."""
     aimed = (strengths > 0) & np.isin(_KNOBS, ["tail", "value", "fairness"])
@@ -180,7 +180,7 @@ def _mixes_of(alone: Sequence[Direction]) -> list[Direction]:
                 )
     return mixes
 
-
+# %% ../../nbs/13_search/05_discovery.ipynb #2167e0e2
 def _path(timid: Direction, bold: Direction) -> list[Direction]:
     """The reference, and a mix for each of `STRENGTHS`."""
     corners = np.array([0 * bold.knobs, timid.knobs, bold.knobs, bold.times(STRENGTHS[-1]).knobs])

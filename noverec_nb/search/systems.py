@@ -145,7 +145,7 @@ def _plan(design: Design, options: Options) -> Plan:
             raise InputError(f"{name} needs item features. Pass `items` (--items) with genres or tags.")
     return plan
 
-# %% ../../nbs/13_search/08_systems.ipynb #4cf83c88
+# %% ../../nbs/13_search/08_systems.ipynb #51b405af
 def _alone(signal: str, size: int, k: int) -> Pipeline:
     return Pipeline(Alone(signal, size), Blend({signal: 1.0}), k=k)
 
@@ -243,7 +243,7 @@ def choose(design: Design, plan: Plan, components: Components) -> Choices:
     on[systems["accurate"].source] = on[source]
     return with_ladder(systems, roles, on, [*tables, *accurate_tables], plan)
 
-
+# %% ../../nbs/13_search/08_systems.ipynb #dcc9795a
 def _strength_helps(plan: Plan, choices: Choices) -> bool | None:
     """Whether the reference uses the strengths, with a note; None if the log has none."""
     if STRENGTH not in plan.components.scorers:

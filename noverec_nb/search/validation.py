@@ -34,7 +34,7 @@ from ..pipeline.correction import measure_exposure
 from ..pipeline.pipeline import Pipeline, Ranked, chunks, pools_of
 from ..pipeline.sources import Pool, Source, stack_pools
 
-# %% ../../nbs/13_search/03_validation.ipynb #d878d62d
+# %% ../../nbs/13_search/03_validation.ipynb #4c2b6221
 LONG_LIST = 100
 
 
@@ -89,7 +89,7 @@ def _expected(metrics: Sequence[Metric], ranked: Ranked, relevance: Array, pool:
             expected[metric.label] = (top * rank_discount("none" if counts_hits else "log", top.shape[1])).sum(axis=1)
     return expected
 
-
+# %% ../../nbs/13_search/03_validation.ipynb #cac4a5bd
 @dataclass(frozen=True, eq=False)
 class Validation:
     """The validation folds, with one source's pools."""

@@ -27,7 +27,7 @@ from ..pipeline.pipeline import Pipeline
 from ..store.fitted import FITTED, read_fitted, write_fitted
 from ..store.models import SavedModel, read_model, stamp_of, write_model
 
-# %% ../../nbs/15_serve/01_served.ipynb #f9e60e26
+# %% ../../nbs/15_serve/01_served.ipynb #9630d229
 def assembled(setting: Pipeline, recipe: Recipe, objects: Mapping[str, Any] | None) -> Pipeline:
     """A saved setting with the components that it needs, unfitted."""
     return replace(setting, components=recipe.only(setting.source.scorers, [setting.knobs.method]).make(objects))
@@ -66,7 +66,7 @@ def newer_log(log: Dataset, terms: Terms, rows: Input, items: Input, columns: Co
     newer = newer_rows(log, terms.reading, rows, items, columns, dates)
     return interpreted(continued(log, newer), features, **log.meaning.choices).ordered(terms.seed)
 
-
+# %% ../../nbs/15_serve/01_served.ipynb #8543d5c4
 class Served:
     """A fitted pipeline that takes and gives your own ids."""
 

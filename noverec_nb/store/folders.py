@@ -41,7 +41,7 @@ def read_json(path: Path) -> Any:
     """What `write_json` saved."""
     return json.loads(path.read_text(encoding="utf-8"))
 
-# %% ../../nbs/14_store/01_folders.ipynb #16882b18
+# %% ../../nbs/14_store/01_folders.ipynb #1adc17fd
 _LOCK = "noverec.lock"  # Held while a save runs. Letting go of it may delete the file.
 _SAVING = "noverec.saving"  # Stays until the save is done or undone
 
@@ -106,7 +106,7 @@ def _own_digest(manifest: Mapping[str, Any]) -> str:
 def _listed_files(manifest: Mapping[str, Any]) -> Iterable[str]:
     return list(manifest.get("files", []))
 
-
+# %% ../../nbs/14_store/01_folders.ipynb #1f1f39e0
 @dataclass(frozen=True)
 class Folder:
     """A kind of folder."""
