@@ -234,14 +234,25 @@ def _without_filler(frame: pd.DataFrame, name: str) -> pd.DataFrame:
     filler = suspects.index[repeats | (cells == "").all(axis=1)]
     return frame.drop(filler) if len(filler) else frame
 
-# %% ../../nbs/10_data/02_text.ipynb #12df17c9
+# %% ../../nbs/10_data/02_text.ipynb #ca409867
 REST = "2-"
+
+
+def _are_numbers(line: str, delimiter: str) -> bool:
+    cells = line.replace(delimiter, " ").split()
+    return bool(cells) and all(re.fullmatch(r'"?[0-9]+(\.0+)?"?', cell) for cell in cells)
 
 
 def _are_sequences(lines: list[str], delimiter: str) -> bool:
     rows = [cells for line in lines if (cells := line.replace(delimiter, " ").split())]
-    numbers = all(cell.isdigit() for row in rows for cell in row)
+    numbers = all(_are_numbers(" ".join(row), " ") for row in rows)
     return numbers and len({row[0] for row in rows}) == len(rows) and len({*map(len, rows)} - {1}) >= 4
+
+
+def _title_lines(lines: list[str], delimiter: str) -> int:
+    """How many lines stand above a block of whole numbers; 0 if there is no such block."""
+    first = next((at for at, line in enumerate(lines[:5]) if _are_numbers(line, delimiter)), 0)
+    return first * all(_are_numbers(line, delimiter) for line in lines[first:] if line.strip())
 
 
 def _sequences(body: bytes, delimiter: str, names: list[str]) -> pd.DataFrame:
@@ -249,12 +260,12 @@ def _sequences(body: bytes, delimiter: str, names: list[str]) -> pd.DataFrame:
     lines = pyarrow.compute.split_pattern(pa.array([body], pa.large_binary()).cast(pa.large_string()), "\n")[0].values
     cells = pyarrow.compute.split_pattern(lines, delimiter)
     words = pd.Series(pd.array(cells.values, TEXT), 1 + np.asarray(pyarrow.compute.list_parent_indices(cells)))
-    words = words.str.strip(' \t"').loc[lambda own: own != ""]
+    words = words.str.strip(' \t"').str.replace(r"^([0-9]+)\.0+$", r"\1", regex=True).loc[lambda own: own != ""]
     first = ~words.index.duplicated()
     frame = pd.DataFrame({names[0]: words[first].reindex(words.index[~first]), names[1]: words[~first].array})
     return frame.assign(position=frame.groupby(names[0]).cumcount() + 1)
 
-# %% ../../nbs/10_data/02_text.ipynb #e8c58c51
+# %% ../../nbs/10_data/02_text.ipynb #1b9e37c4
 class Cells(NamedTuple):
     """What a text holds."""
 
@@ -262,6 +273,11 @@ class Cells(NamedTuple):
     headed: bool = True  # Without a header, the columns are named "1", "2" and so on
     delimiter: str = ","
     sequences: bool = False  # Did each line hold a user and their items?
+
+
+def _note_title(lines: list[str], name: str) -> None:
+    if above := sum(bool(re.search(r"\w", line)) for line in lines):  # They may name a person: never quote them.
+        note(f"{name}: left out {counted(above, 'line')} above the table, which starts on line {len(lines) + 1}.")
 
 
 def text_cells(data: bytes, name: str, chosen: Mapping[str, str]) -> Cells:
@@ -272,12 +288,14 @@ def text_cells(data: bytes, name: str, chosen: Mapping[str, str]) -> Cells:
         return Cells(pd.DataFrame())
     between = max(_DELIMITERS, key="".join(lines).count)  # The sniffer needs lines that are alike.
     item = chosen.get("item_id")
+    titled = _title_lines(lines, between) if item == REST else 0
     at, delimiter, headed = _find_header(lines, chosen)
-    if (item == REST and not headed) or (not item and _are_sequences(lines, between)):
+    if titled or (item == REST and not headed) or (not item and _are_sequences(lines, between)):
         names = [chosen.get("user_id") or "user_id", item or "item_id"]
-        return Cells(_sequences(data, between, names), delimiter=between, sequences=True)
-    if above := sum(bool(re.search(r"\w", line)) for line in lines[:at]):  # They may name a person: never quote them.
-        note(f"{name}: left out {counted(above, 'line')} above the table, which starts on line {at + 1}.")
+        _note_title(lines[:titled], name)
+        body = b"\n" * titled + data[sum(map(len, head[:titled])) :]
+        return Cells(_sequences(body, between, names), delimiter=between, sequences=True)
+    _note_title(lines[:at], name)
     names = _cells(lines[at].strip(" "), delimiter)
     names = names if headed else [str(column + 1) for column in range(len(names))]
     body = data[sum(map(len, head[: at + headed])) :] or b"\n"

@@ -47,7 +47,7 @@ class TailHits(Taken):
         """1 outside the best-sellers."""
         return train.population.tail
 
-# %% ../../nbs/04_metrics/14_taken.ipynb #5197ae3b
+# %% ../../nbs/04_metrics/14_taken.ipynb #2a299efa
 @dataclass(frozen=True)
 class Value(Taken):
     """What the listed items that the user chose are worth together."""
@@ -70,7 +70,7 @@ class Value(Taken):
 class ListedValue(Metric):
     """The mean value of a list's items."""
 
-    of: str = ""  # As for `Value`
+    of: str = ""  # A column of the items; by default the one that `value` names
 
     name = "ListedValue"
 

@@ -20,7 +20,7 @@ from ..core.kernels import Array
 from ..core.requests import Requests, with_histories
 from ..scorers.linear import LinearScorer
 
-# %% ../../nbs/11_pipeline/02_columns.ipynb #7c40a039
+# %% ../../nbs/11_pipeline/02_columns.ipynb #eac91081
 class Columns:
     """Which item each column of scores is for. Here column `i` is item `i`."""
 
@@ -84,13 +84,13 @@ class LoggedColumns(Columns):
         )
 
     def histories(self, asked: Requests, users: Array, train: Dataset | None) -> Histories:
-        """The histories of these requests of the replay, with columns in place of item codes."""
+        """The histories of these requests, with columns in place of item codes."""
         assert train is not None
         rows = asked.past.rows_of(users)
         rows = replace(rows, items=self.of(rows.items))
         own = with_histories(train, asked.user_ids[users], asked.askers[users], rows)
-        asked_at = np.asarray(asked.asked_at)[users]
-        debuts = self.values(np.asarray(asked.debuts))
+        asked_at = None if asked.asked_at is None else asked.asked_at[users]
+        debuts = None if asked.debuts is None else self.values(asked.debuts)
         return replace(own, asked_at=asked_at, debuts=debuts).histories()
 
     def values(self, per_item: Array) -> Array:
