@@ -231,7 +231,9 @@ def listening(taste_shows):
 def test_taste_that_shows_in_play_counts_is_used_and_noise_is_not():
     used, unused = nr.run(listening(True)), nr.run(listening(False))
     assert (used.info["strength"], unused.info["strength"]) == (True, False)
-    assert any("and is used" in text for text in used.notes) and any("is not used" in text for text in unused.notes)
+    assert any("and is used" in text for text in used.notes) and any(
+        "all rows count the same" in text for text in unused.notes
+    )
     blind = nr.run(listening(True).drop(columns="plays"))
     assert blind.info["strength"] is None
     assert on_test(used).at["accurate", "NDCG@10"] > 1.3 * on_test(blind).at["accurate", "NDCG@10"]

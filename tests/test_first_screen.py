@@ -156,10 +156,11 @@ def test_the_sentence(screen, case):
 def test_the_tiles_are_those_of_the_advised_system(screen, case):
     run = screen(case)
     taken = [goal for goal in run.goals if goal in ("TailHits", "MRR")]
+    costs = any(run.means[metric][run.advised] < run.means[metric]["accurate"] for metric in PROTECTED)
     expected = {
         "What users take:": taken,
         "What users are shown:": [goal for goal in run.goals if goal not in taken],
-        "What it costs:" if run.outcome == "ship" else "How accurate it is:": list(PROTECTED),
+        "What it costs:" if run.outcome == "ship" and costs else "How accurate it is:": list(PROTECTED),
     }
     expected = {heading: metrics for heading, metrics in expected.items() if metrics and run.advised != "accurate"}
     assert list(run.tiles) == list(expected)
@@ -170,7 +171,7 @@ def test_the_tiles_are_those_of_the_advised_system(screen, case):
             base = (both[metric] / both["hits"]).tolist() * (metric == "TailHits")
             assert f"{metric}@10" in text and "higher is better" in text
             assert_shows(text.replace("and 0 if", ""), new / old - 1, old, new, *base)
-            if metric != "Coverage" and (heading != "What it costs:" or new > old):
+            if metric != "Coverage" and (metric not in PROTECTED or run.outcome != "ship" or new > old):
                 low, high = difference(run, metric, run.advised, "accurate")
                 assert ("may be chance" in text) == (low <= 0 <= high)
 
@@ -219,8 +220,8 @@ def test_for_whom_it_holds_and_what_was_measured(screen, case):
     asked = log["timestamp"] // run.period * run.period
     unknown = log.groupby("user_id")["timestamp"].transform("min") >= asked
     known_overnight = [1 - unknown[asked >= run.starts[0]].mean()] * (run.period == DAY)
-    assert run.facts["For whom"].startswith("Lists made each night" if run.period == DAY else "Live lists")
-    assert f"set refresh to {'live' if run.period == DAY else 'a period'}" in run.facts["For whom"]
+    assert run.facts["For whom"].count("Users who get a list that is made each night") == (run.period == DAY)
+    assert ('refresh to "live"' if run.period == DAY else "refresh to a period") in run.facts["For whom"]
     assert_shows(run.facts["For whom"], *known_overnight, unknown[asked >= run.starts[2]].mean() or np.nan)
 
     requests = run.counted["accurate"]

@@ -77,7 +77,7 @@ class Gathered:
             known = self.train.popularity > 0 if features is None else np.diff(features.indptr) > 0
             for name, lists in self.lists.items():
                 if unknown := np.count_nonzero(_listed(lists) & ~known):
-                    effect = "left out of distances, and given no credit for variety"
+                    effect = "not counted in any list's diversity"
                     note(f"{name}: {counted(unknown, 'listed item')} without features: {effect}.")
         if "train" in needs:
             for name, lists in self.lists.items():

@@ -250,7 +250,7 @@ def _from_table(table: Table, chosen: Mapping[str, str], quiet: bool, find_featu
     if matrix is not None:
         read_as["features"] = " to ".join(dict.fromkeys([names[0], names[-1]]))
     if find_features and not quiet:
-        note_columns(table, read_as, also=names, use=" as features")
+        note_columns(table, read_as, also=names, use=" to tell how alike items are")
 
     distinct_ids, (codes,) = encode(frame["item_id"])
     embedding = names if matrix is not None and not np.isin(matrix[:100], [0, 1]).all() else []

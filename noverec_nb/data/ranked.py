@@ -237,9 +237,7 @@ def _note_order(name: str, found: Array, n_rows: int) -> None:
     if repeats := n_rows - totals[_LENGTH]:
         note(f"{name}: {counted(repeats, 'repeated item')} counted once, at the best rank; later items moved up.")
     if totals[_TIES]:
-        note(
-            f"{name}: ordered {counted(totals[_TIES], 'tie')} by item id. A column of distinct ranks would settle them."
-        )
+        note(f"{name}: broke {counted(totals[_TIES], 'tie')} of rank or score by item id. Distinct ranks avoid that.")
 
 # %% ../../nbs/10_data/19_ranked.ipynb #45654e5d
 def _padded(values: Array, starts: Array, lengths: Array, padding: float) -> Array:

@@ -39,7 +39,7 @@ class Taken(Metric):
 
 
 class TailHits(Taken):
-    """The number of listed items that the user chose and that are no best-sellers: from 0 to `k`."""
+    """The number of listed items that the user chose and that are not best-sellers: from 0 to `k`."""
 
     name = "TailHits"
 

@@ -20,7 +20,7 @@ class Words(NamedTuple):
 
 _EVERYDAY = {
     "NDCG": Words("accuracy", "how near the top of a list the user's choices are"),
-    "TailHits": Words("tail hits", "listed items that the user chose and that are no best-sellers"),
+    "TailHits": Words("tail hits", "listed items that the user chose and that are not best-sellers"),
     "Value": Words("value", "what the listed items that the user chose are worth"),
     "ListedValue": Words("listed value", "what a listed item is worth, chosen or not"),
     "SmallProviderHits": Words("small providers' hits", "listed items of small providers that the user chose"),

@@ -45,7 +45,7 @@ class Pool:
     lengths: Array  # Per request: the number of items in its history
     pauses: Array  # Per request: the seconds since its user's last row; NaN if that is not known
     fixed: Array  # Per request: does it get the pool's own order under every setting? True for a fallback list
-    tail: Array | None = None  # Requests by items: how sure it is that the item is no best-seller
+    tail: Array | None = None  # Requests by items: how sure it is that the item is not a best-seller
     state: State | None = None  # What the distances follow, if they do
 
     def __len__(self) -> int:

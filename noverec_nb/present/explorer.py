@@ -135,7 +135,7 @@ def _users_to_show(run: Run) -> list[tuple[str, Any]]:
 
 # %% ../../nbs/16_present/14_explorer.ipynb #fb5cd582
 _KNOBS = {  # The end of each slider, and what it does
-    "tail": (5.0, "Favours likely items that are no best-sellers."),
+    "tail": (5.0, "Favours likely items that are not best-sellers."),
     "novelty": (2.0, "Holds back the most popular items."),
     "rarity": (0.5, "Lifts obscure items, likely or not."),
     "correction": (1.0, "Holds back what the model shows to everyone."),

@@ -35,8 +35,8 @@ def _guarantee(run: Run) -> str:
     certificate = run.certificate
     where = " and".join(in_situation(name) for name, ascent in certificate.ascents.items() if ascent.rung)
     text = (
-        f"With 97.5% confidence the true loss is within your budget of {budget_of(run)}{where}, so the verdict is "
-        '"kept". It could be that large.'
+        "A test can understate a loss by chance. Allowing for that, with 97.5% confidence the true loss is within "
+        f'your budget of {budget_of(run)}{where}. So the verdict is "kept".'
     )
     text += " That holds in each group that could be judged." * run.options.protect_groups
     for name in [name for name, ascent in certificate.ascents.items() if not ascent.rung]:
@@ -175,10 +175,17 @@ def _which_lists(run: Run) -> str:
     if run.refresh is None:
         return f"Choices were held out at random{because}." if because else ""
     if run.refresh != LIVE:
-        return f"Lists made {in_words(run.refresh)}{because}. For live lists, set refresh to live."
+        suits = f" Such lists suit this log{because}." if because else ""
+        return (
+            f"Users who get a list that is made {in_words(run.refresh)}.{suits} "
+            f'To test lists that are made {in_words(LIVE)}, set the option refresh to "live".'
+        )
     dated = ticks_per_second(np.asarray(run.data.timestamps))
-    other = "For lists made ahead, set refresh to a period such as 1d." if dated else "Lists made ahead need dates."
-    return f"Live lists, made {in_words(LIVE)}{because}. {other}"
+    other = 'To test lists made ahead, set the option refresh to a period such as "1d".'
+    suits = f" Such live lists suit this log{because}." if because else ""
+    return f"Users who get a list that is made {in_words(LIVE)}.{suits} " + (
+        other if dated else "Lists made ahead need dates."
+    )
 
 
 def _without_history(run: Run) -> str:
@@ -227,19 +234,19 @@ def _set_aside(run: Run) -> str:
     return f"Of the {rows}'s rows that sets aside {listed(large)}." if large else ""
 
 # %% ../../nbs/16_present/03_facts.ipynb #919f33ea
-_MISSES = {"at_least": "too few flagged items", "pin": "a pinned item missing"}
+_MISSES = {"at_least": "too few items for at_least", "pin": "a pinned item missing"}
 
 
 def rules_kept(run: Run, system: str) -> str:
     """How far a system's test lists keep the rules."""
     if system not in run.unmet:
-        return "The lists keep your rules as far as their candidates allow."
+        return "The lists meet your rules as far as their candidates allow."
     misses = [f"{count:,} with {_MISSES[rule]}" for rule, count in run.unmet[system].items() if count]
     lists = counted(run.about.test_requests, "test list")
     return (
-        f"Not every list can keep your rules: the {lists} include {listed(misses)}."
+        f"Not every list can meet your rules: the {lists} include {listed(misses)}."
         if misses
-        else "Every test list keeps your rules."
+        else "Every test list meets your rules."
     )
 
 
@@ -249,16 +256,16 @@ def _rules(found: Findings) -> str:
         return ""
     row = run.rules_cost.iloc[0]
     share = f" ({percent(row['difference'] / row['without'])})" if row["without"] else ""
-    on_top = ", and the budget comes on top of that" * found.ships
+    on_top = " The budget is for what is lost beyond that." * found.ships
     return (
         f'{rules_kept(run, found.advised)} The rules take the accuracy of "{run.roles.reference}" from '
-        f"{number(row['without'])} to {number(row['with'])}{share}{on_top}."
+        f"{number(row['without'])} to {number(row['with'])}{share}.{on_top}"
     )
 
 
 def _simple_list(found: Findings) -> str:
     if found.rival is None:
-        return "Not compared. A run on your log, with your model as the option model, would do that."
+        return "Not compared with lists such as the most popular items. For that, pass your model to nr.run as model=."
     shows = f'"{found.rival}", which shows {SIMPLE_LISTS[found.rival]}'
     if found.outcome is Outcome.SIMPLE_LIST:
         return f"The strongest is {shows}."
@@ -269,7 +276,7 @@ def _simple_list(found: Findings) -> str:
     else:
         comparison = "not clearly different in accuracy from"
     values = f"{number(lead.after)} against {number(lead.before)}"
-    return f'"{found.advised}" is {comparison} the strongest, {shows} ({values}).'
+    return f'"{found.advised}" is {comparison} the best list that needs no tuning ({values}). That is {shows}.'
 
 
 def _to_get_a_safe_setting(run: Run) -> str:
@@ -286,8 +293,9 @@ def online_size(found: Findings) -> str:
     """How many users an online test of the advised system needs, and for how long; empty if the log does not tell."""
     if (size := found.online_size) is None:
         return ""
-    too_few = f", where this log has {size.known:,} in all" * (2 * size.users > size.known)
-    return f"about {size.users:,.0f} users in each arm for {counted(size.days, 'day')}{too_few}"
+    days = counted(size.days, "day")
+    too_few = f", which is more than this log can supply (it had {size.known:,} users before its last {days})"
+    return f"about {size.users:,.0f} users in each arm for {days}" + too_few * (2 * size.users > size.known)
 
 
 def _after_checking(found: Findings) -> str:

@@ -30,7 +30,7 @@ _MEASURES = {  # The heading of each, and what it is
     "choices": ("Budgeted", "choices a user"),
     "active": ("Activity", "the share of the users who made a choice"),
     "value": ("Activity", "the value of a user's choices"),
-    "tail choices": ("Discovery", "a user's choices that are no best-sellers"),
+    "tail choices": ("Discovery", "a user's choices that are not best-sellers"),
     "variety": ("Discovery", "how unlike each other a user's choices are"),
 }
 

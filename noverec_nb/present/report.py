@@ -153,7 +153,7 @@ This tests it on newer rows, and names the rung to serve from then on:</p>
 _DETAILS = """
 {{ section("The systems") }}
 <p>A <i>signal</i> is one source of scores, such as the trend or likeness to the user's history. The <i>knobs</i> then
-trade accuracy for discovery, and 0 is off: <i>tail</i> multiplies the chance of an item that is no best-seller,
+trade accuracy for discovery, and 0 is off: <i>tail</i> multiplies the chance of an item that is not a best-seller,
 <i>novelty</i> and <i>rarity</i> add a bonus for little known items, <i>correction</i> holds back what the model shows
 to everyone, and <i>diversity</i> is the strength of the re-ranker.
 {% if worths %}<i>Value</i> multiplies the chance of an item by more, the more it is worth.{% endif %}

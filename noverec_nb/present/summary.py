@@ -100,7 +100,7 @@ def _base(found: Findings, change: Change) -> str:
     if not hits.all():
         return ""
     before, after = (percent(share, sign="") for share in [change.before, change.after] / hits)
-    return f", or from {before} to {after} of the hits"
+    return f", or from {before} to {after} of all the listed items that were chosen"
 
 
 def _line(found: Findings, change: Change) -> Line:
@@ -118,8 +118,9 @@ def _line(found: Findings, change: Change) -> Line:
 
 
 def _heading(found: Findings, label: str) -> str:
-    if label in found.run.certificate.protect:
-        return "What it costs" if found.ships else "How accurate it is"
+    if label in (protected := found.run.certificate.protect):
+        costs = any(found.change(each, found.advised, found.run.roles.reference).share < 0 for each in protected)
+        return "What it costs" if found.ships and costs else "How accurate it is"
     taken = label not in found.run.unnamed_metrics and "test" in get_metrics([label])[0].needs
     return "What users take" if taken else "What users are shown"
 
@@ -146,12 +147,12 @@ def advice(run: Run) -> Advice:
     """What a run advises, and why."""
     found = Findings(run)
     stays = found.advised == run.roles.reference
-    compared = "Keep the reference," if stays else f'"{found.advised}" against the reference,'
+    compared = "Keep the reference" if stays else f'The figures compare "{found.advised}" with the reference'
     return Advice(
         outcome=found.outcome,
         warnings=list(run.about.warnings),
         sentence=_sentence(found) + _but_for_a_group(found),
-        against=f'{compared} "{run.roles.reference}", {reference_in_words(run)}.',
+        against=f'{compared}, "{run.roles.reference}": {reference_in_words(run)}.',
         lines={} if stays else _lines(found),
         facts=facts(found),
     )

@@ -250,7 +250,8 @@ class ItemRules:
 def note_unmet(unmet: Mapping[str, int]) -> None:
     """Say what `ItemRules.unmet` counted."""
     if unmet["at_least"]:
-        note(f"{counted(unmet['at_least'], 'list')} could not meet `at_least`: too few candidates are flagged and fit.")
+        lists = counted(unmet["at_least"], "list")
+        note(f"{lists} could not meet `at_least`: too few candidates are of that kind and within the other rules.")
     if unmet["pin"]:
         cause = "the user has the item already, it is excluded, or the list is short"
         note(f"{counted(unmet['pin'], 'list')} could not meet `pin`: {cause}.")

@@ -150,8 +150,8 @@ def _note_gaps(scored: Scored, chosen: str, k: int) -> None:
     # Another model's candidates have no fallback list.
     note_gaps(asked.activity[lists.users] + (scored.last.candidates is not None), lists.lengths, k)
     if scored.strangers is not None:
-        strangers = counted(len(scored.strangers.requests), "test request")
-        note(f"{strangers} without a history got the trending list from every system, and are reported apart.")
+        strangers = counted(len(scored.strangers.requests), "test list")
+        note(f"{strangers} went to people without a history. They get the trending items, and are reported apart.")
     for label, values in scored.values.by_user()[chosen].items():
         undefined = np.count_nonzero(np.isnan(values))
         if undefined and np.ndim(values) and not label.startswith(REPEAT_METRICS[:2]):

@@ -126,7 +126,7 @@ def _signals(design: Design, options: Options) -> dict[str, str | Scorer]:
         content = ", and there is no content signal" * (options.model is None)
         note(f"There are no item features: distances come from co-occurrence{content}.")
     elif bare := np.count_nonzero(data.catalogue & (np.diff(data.features.indptr) == 0)):
-        note(f"{counted(bare, 'item')} without features: their pairs are skipped in ILD and earn no diversity bonus.")
+        note(f"{counted(bare, 'item')} without features, such as genres: not counted in any list's diversity.")
     own = own_signals(options) if options.model is None else {MODEL: options.model}
     for name, scorer in own.items():
         if name in [*specs, *_SHARES, TAIL]:
@@ -252,9 +252,9 @@ def _strength_helps(plan: Plan, choices: Choices) -> bool | None:
     finding = (
         "raised the accuracy on validation, and is used"
         if helps
-        else "did not clearly help on validation, and is not used"
+        else "did not clearly help on validation, so all rows count the same"
     )
-    note(f"The strength of the interactions (ratings, counts, quantities or weights) {finding}.")
+    note(f"Weighing each row by its rating, count or quantity {finding}.")
     return helps
 
 

@@ -246,11 +246,11 @@ class Recommender(Served):
         return self._table(lists, self._batch["lengths"][rows], self.pipeline)
 
     def _note_departures(self, k: int, history: Any, visit: str | None) -> None:
-        departures = [f"lists of {self.pipeline.k} items"] * (k != self.pipeline.k)
+        departures = [f"have {self.pipeline.k} items"] * (k != self.pipeline.k)
         if self._period is not None and (history is not None or visit == "same"):
-            departures.append(f"lists that are made {in_words(str(self.refresh))}, without the clicks of a visit")
+            departures.append(f"are made {in_words(str(self.refresh))}, from what was known by then")
         if departures and self.terms.conditions:
-            note(f"The test was of {' and of '.join(departures)}, so its guarantee does not cover this call.")
+            note(f"The test was of lists that {' and '.join(departures)}, so its guarantee does not cover this call.")
 
     @long_call("Making lists")
     def recommend(
