@@ -107,6 +107,7 @@ def test_a_sliders_setting_goes_back_into_code_and_gives_the_list_on_screen(lab,
         chosen = blend_run.metrics.query("system == 'discovery' and split == 'validation'").iloc[0]
         assert f"accuracy {chosen['NDCG@10']:.4f}" in numbers.inner_text()
         knobs = {name: value for name, value in blend_run.chosen.items() if name != "method"}
+        assert knobs.pop("value") == knobs.pop("fairness") == 0  # Without values or providers, they have no slider.
         assert in_kernel(page, "print(json.dumps(explorer.setting))") == knobs
 
         for part in [numbers, listing.last, page.get_by_role("button", name="Reset")]:  # On a laptop, with no scrolling

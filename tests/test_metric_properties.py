@@ -22,6 +22,9 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 USERS, ITEMS = 12, 15
 RANGES = {
     "TailHits": (0, 10),  # The others run from 0 to 1.
+    "SmallProviderHits": (0, 6),
+    "Value": (0, 6 * 3),
+    "ListedValue": (0, 3),
     "EFD": (0, np.log2(USERS * ITEMS)),
     "EIP": (0, np.log2(USERS)),
     "AlphaNDCG": (0, 1 / (1 - 1 / np.e)),  # The greedy ideal is at least 1 - 1/e of the best.
@@ -64,6 +67,8 @@ def world(seed):
     ratings, times = random.integers(1, 6, (2, len(users)))
     log = pd.DataFrame({"user_id": users, "item_id": items, "rating": ratings, "timestamp": times})
     data = assemble(log, item_table(pd.DataFrame({"item_id": range(ITEMS), "genres": genres})))
+    columns = pd.DataFrame({"price": np.arange(ITEMS) % 4, "maker": np.arange(ITEMS) // 2})
+    data = replace(data, attributes=columns, meaning=replace(data.meaning, value="price", providers="maker"))
     draw = random.random(len(data))
     train = data.take((draw < random.uniform(0.05, 0.6)) & (data.users != 2) & (data.items != 0))
     return random_lists(random, data), train, data.take((draw > random.uniform(0.6, 0.95)) & (data.users != 3))
@@ -221,7 +226,7 @@ def test_counts_are_not_taken_for_grades():
         ("Calibration:weights=recency", "needs timestamps"),
         ("ETD", "lists shown before"),
         ("ETD:earlier=nowhere.csv", "does not exist"),
-        ("ProviderGini", "each item's provider"),
+        ("ProviderGini", "who supplies an item"),
         ("GroupGap:metric=Coverage", "no value for each user"),
     ],
 )

@@ -297,7 +297,8 @@ def test_serving_knows_the_situation(replayed, visits):
 # Two need providers, one needs repeats, and the groups of GroupGap are fifths of whoever asks.
 @pytest.mark.parametrize("name", sorted(set(METRICS) - {"ProviderDisparity", "ProviderGini", "RepeatNDCG", "GroupGap"}))
 def test_a_request_is_measured_as_the_user_whose_history_it_has(shop, name):
-    data = nr.read(*shop)
+    log, items = shop
+    data = nr.read(log, items.assign(price=items.index % 7, maker=items.index // 3), value="price", providers="maker")
     train, test = data.take(data.timestamps < 1500), data.take(data.timestamps >= 1500)
     users = np.array([7, 7, 7, 120, 3, 3])
     lists, asked = recommend(Trending().fit(train), train, users=users), requests_of(train, users)

@@ -143,7 +143,7 @@ def test_the_code_in_the_report_gives_the_advised_lists(saved, outcome):
     advised = {"nothing safe": "accurate", "loss grows": "accurate"}.get(outcome) or SUBJECTS[outcome]
     expected = run.result.recommender(advised).recommend()
     assert expected.equals(run.result.recommender().recommend())
-    python, shell, later = run.texts["pre"]
+    python, shell, later, *_ = run.texts["pre"]
     with chdir(run.report.parent):
         exec(python, names := {})
         assert CliRunner().invoke(app, shlex.split(shell)[1:]).exit_code == 0
@@ -156,12 +156,29 @@ def test_the_code_in_the_report_gives_the_advised_lists(saved, outcome):
     assert names["lists"].merge(taken).empty
 
 
+def test_the_code_in_the_report_reads_an_online_test_and_checks_again(saved):
+    run = saved("ship")
+    log = run.result.data.to_frame()
+    first_day, last = log["timestamp"].quantile([0.8, 1]).astype(int)
+    names = {"log": log, "user_ids": log["user_id"].unique(), "first_day": first_day}
+    names["new_rows"] = log.assign(
+        timestamp=log["timestamp"] + last - first_day, item_id=log["item_id"].to_numpy()[::-1]
+    )
+    python, _, _, online, check = run.texts["pre"]
+    deal, read = online.splitlines()
+    with chdir(run.report.parent):
+        exec("\n".join([python, deal, f"test = {read}", check]), names)
+    choices = names["test"].table.set_index("metric").loc["choices"]
+    assert choices["low"] <= 0 <= choices["high"]  # Both arms got the same.
+    assert names["checked"].certificate.main.shipped == run.result.certificate.rung
+
+
 def test_the_code_in_a_tunings_report_gives_its_lists(shop_tuning, tmp_path):
     tuning = shop_tuning[0]
     report = tuning.save(tmp_path / "run")
     with open_page(report.as_uri()) as (page, _):
         page.goto(report.as_uri())
-        python, shell = page.locator("pre").all_inner_texts()
+        python, shell = page.locator("#python, #shell").all_inner_texts()
     with chdir(report.parent):
         exec(python, names := {})
         assert CliRunner().invoke(app, shlex.split(shell)[1:]).exit_code == 0

@@ -113,7 +113,7 @@ def test_what_cannot_be_met_is_counted():
 @pytest.mark.parametrize(
     ("rules", "words"),
     [
-        ({"at_most": {"colour": 1}}, "'colour', which the items table lacks. It has: genres, brand, is_new"),
+        ({"at_most": {"colour": 1}}, "'colour', which the items table lacks. The items have: genres, brand, is_new"),
         ({"at_most": {"brand": 1.5}}, "whole number"),
         ({"at_most": 2}, "Pass a mapping"),
         ({"at_least": {"brand": 1}}, "needs flags"),

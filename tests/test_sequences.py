@@ -49,7 +49,7 @@ def test_a_run_holds_out_each_lines_last_item_and_cannot_replay(save):
 
 
 def test_lines_as_pandas_saves_them_are_read_alike(save):
-    padded = pd.DataFrame([[user, *items] for user, items in LINES.items()])
+    padded = pd.DataFrame([pd.Series([user, *items]) for user, items in LINES.items()])
     assert histories(nr.read(save(padded.to_csv(index=False, header=False)))) == LINES
 
 

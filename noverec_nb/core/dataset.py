@@ -11,7 +11,7 @@ from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from html import escape
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -113,6 +113,7 @@ def _holds(starts: Array, history: Array, users: Array, items: Array, owner: Arr
 class Dataset:
     """Interactions as integer codes, with the ids behind the codes and what is known of the items."""
 
+    version: ClassVar[int] = 2  # Of its fields, as a saved fit holds them
     user_ids: pd.Index  # The id of each user code
     item_ids: pd.Index  # The id of each item code
     users: Array  # One int32 code per interaction
