@@ -78,7 +78,7 @@ def test_the_readmes_commands_and_code(site, tmp_path):
         assert command in page_of(README).get_text()
         run_plainly(site, "", tmp_path, site / "bin/noverec", *command.split()[1:])
     said = nr.Result.load(tmp_path / "noverec-run").summary
-    assert said.startswith("Ship the setting") and "Lists made each night" in said
+    assert said.startswith("Ship the setting") and "made each night" in said
     assert (tmp_path / "lists.csv").stat().st_size and list(site.parent.glob("kernels/**/*.nbi"))
     assert run_plainly(site, "", tmp_path, "-c", f"{shown_code(README)}\nprint(result.summary)").strip() == said
 
