@@ -58,8 +58,12 @@ scipy.signal scipy.stats seaborn sklearn.decomposition typer.testing""".split()
 
 
 def _execute(chapter, home, log):
+    import numba
     from nbdev.test import test_nb
 
+    if "#| export" not in code_of(chapter):  # The other workers keep the cores busy, so more threads only cost time.
+        os.environ["NUMBA_NUM_THREADS"] = "1"
+        numba.config.reload_config()
     os.chdir(home)
     with open(log, "w") as file:
         for stream in [sys.__stdout__, sys.__stderr__]:

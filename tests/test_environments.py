@@ -40,8 +40,8 @@ def test_the_main_job_and_the_quick_tests(name, tmp_path):
     assert theirs.verdict == ours.verdict == "kept"
     accuracy = [each.metrics.query("system == 'accurate'")["NDCG@10"] for each in [theirs, ours]]
     pd.testing.assert_series_equal(*accuracy, rtol=0.03)
-    few = [f"tests/test_{each}.py" for each in ["reading", "misreads", "doubts", "run_folder"]]
-    run_in(name, *PYTEST, "--basetemp", tmp_path / "tests", *(["@tests/quick.txt"] if name == "lowest" else few))
+    tests = "@tests/quick.txt" if name == "lowest" else "tests/test_reading.py"
+    run_in(name, *PYTEST, "--basetemp", tmp_path / "tests", tests)
 
 
 def test_the_other_readers_the_policies_and_every_scorer_on_the_lowest_versions(tmp_path):

@@ -61,7 +61,7 @@ def run_plainly(site, more, folder, *arguments):
     python = peer_python("plain", [f"{requirements()} {more}"])
     (folder / "sitecustomize.py").write_text(OFFLINE)
     settings = {name: value for name, value in os.environ.items() if not name.startswith(("NOVEREC", "PYTEST"))}
-    settings |= {"PYTHONPATH": f"{site}{os.pathsep}{folder}", "MPLBACKEND": "agg"}
+    settings |= {"PYTHONPATH": f"{site}{os.pathsep}{folder}", "MPLBACKEND": "agg", "NUMBA_NUM_THREADS": "1"}
     settings |= {"NUMBA_CACHE_DIR": str(site.parent / "kernels"), "XDG_CACHE_HOME": str(site.parent / "cache")}
     installed = sorted(site.rglob("*"))
     done = subprocess.run([python, *arguments], cwd=folder, env=settings, capture_output=True, text=True)
