@@ -3028,6 +3028,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._heading': ( '16_present/summary.html#_heading',
                                                                                      'noverec_nb/present/summary.py'),
+                                            'noverec_nb.present.summary._is_cost': ( '16_present/summary.html#_is_cost',
+                                                                                     'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._line': ( '16_present/summary.html#_line',
                                                                                   'noverec_nb/present/summary.py'),
                                             'noverec_nb.present.summary._lines': ( '16_present/summary.html#_lines',

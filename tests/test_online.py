@@ -249,7 +249,8 @@ def test_the_first_screen_gives_that_size():
     left = users["choices"] - design @ np.linalg.lstsq(design, users["choices"], rcond=None)[0]
     expected = (3 + 0.8416) ** 2 * left.var() * (1 + 0.9**2) / (0.1 * users["choices"].mean()) ** 2
     said = re.search(
-        r"about ([0-9,]+) users in each arm for 28 days, which is more .* had 400 users",
+        r"about ([0-9,]+) users in each arm for 28 days, "
+        r"which is more than this log can supply \(it had 400 users",
         nr.run(log, items, budget=0.1).summary,
     )
     assert 1 <= float(said[1].replace(",", "")) / expected < 1.12

@@ -220,7 +220,8 @@ def test_for_whom_it_holds_and_what_was_measured(screen, case):
     asked = log["timestamp"] // run.period * run.period
     unknown = log.groupby("user_id")["timestamp"].transform("min") >= asked
     known_overnight = [1 - unknown[asked >= run.starts[0]].mean()] * (run.period == DAY)
-    assert run.facts["For whom"].count("Users who get a list that is made each night") == (run.period == DAY)
+    made = "each night" if run.period == DAY else "before every event"
+    assert run.facts["For whom"].startswith(f"Users who get a list that is made {made}.")
     assert ('refresh to "live"' if run.period == DAY else "refresh to a period") in run.facts["For whom"]
     assert_shows(run.facts["For whom"], *known_overnight, unknown[asked >= run.starts[2]].mean() or np.nan)
 

@@ -174,18 +174,15 @@ def _which_lists(run: Run) -> str:
     because = f", as {run.about.refresh_reason}" if run.about.refresh_reason else ""
     if run.refresh is None:
         return f"Choices were held out at random{because}." if because else ""
-    if run.refresh != LIVE:
-        suits = f" Such lists suit this log{because}." if because else ""
-        return (
-            f"Users who get a list that is made {in_words(run.refresh)}.{suits} "
-            f'To test lists that are made {in_words(LIVE)}, set the option refresh to "live".'
-        )
-    dated = ticks_per_second(np.asarray(run.data.timestamps))
-    other = 'To test lists made ahead, set the option refresh to a period such as "1d".'
-    suits = f" Such live lists suit this log{because}." if because else ""
-    return f"Users who get a list that is made {in_words(LIVE)}.{suits} " + (
-        other if dated else "Lists made ahead need dates."
-    )
+    live = run.refresh == LIVE
+    suits = f" Such {'live ' * live}lists suit this log{because}." if because else ""
+    if not live:
+        other = f'To test lists that are made {in_words(LIVE)}, set the option refresh to "live".'
+    elif ticks_per_second(np.asarray(run.data.timestamps)):
+        other = 'To test lists made ahead, set the option refresh to a period such as "1d".'
+    else:
+        other = "Lists made ahead need dates."
+    return f"Users who get a list that is made {in_words(run.refresh)}.{suits} {other}"
 
 
 def _without_history(run: Run) -> str:

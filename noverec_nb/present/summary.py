@@ -103,32 +103,36 @@ def _base(found: Findings, change: Change) -> str:
     return f", or from {before} to {after} of all the listed items that were chosen"
 
 
+def _is_cost(found: Findings, change: Change) -> bool:
+    return found.ships and change.share < 0 and change.label in found.run.certificate.protect
+
+
 def _line(found: Findings, change: Change) -> Line:
     name, meaning = words_for(change.label)
     values = f"{change.label} from {number(change.before)} to {number(change.after)}{_base(found, change)}"
     by_chance = change.after != change.before and change.low <= 0 <= change.high
-    is_cost = found.ships and change.share < 0 and change.label in found.run.certificate.protect
     neutral = change.label not in found.labels  # Whether dearer lists are better is for the reader to say.
     return Line(
         name=name[0].upper() + name[1:],
         change=percent(change.share),
         meaning=meaning if neutral else f"{meaning}; {'higher' if change.better > 0 else 'lower'} is better",
-        values=values + ("; this may be chance" if by_chance and not is_cost else ""),
+        values=values + ("; this may be chance" if by_chance and not _is_cost(found, change) else ""),
     )
 
 
-def _heading(found: Findings, label: str) -> str:
-    if label in (protected := found.run.certificate.protect):
-        costs = any(found.change(each, found.advised, found.run.roles.reference).share < 0 for each in protected)
-        return "What it costs" if found.ships and costs else "How accurate it is"
+def _heading(found: Findings, label: str, costs: bool) -> str:
+    if label in found.run.certificate.protect:
+        return "What it costs" if costs else "How accurate it is"
     taken = label not in found.run.unnamed_metrics and "test" in get_metrics([label])[0].needs
     return "What users take" if taken else "What users are shown"
 
 
 def _lines(found: Findings) -> dict[str, list[Line]]:
     lines: dict[str, list[Line]] = {"What users take": [], "What users are shown": []}
-    for change in found.changes(found.advised, watched=True):
-        lines.setdefault(_heading(found, change.label), []).append(_line(found, change))
+    changes = found.changes(found.advised, watched=True)
+    costs = any(_is_cost(found, change) for change in changes)
+    for change in changes:
+        lines.setdefault(_heading(found, change.label, costs), []).append(_line(found, change))
     return {heading: own for heading, own in lines.items() if own}
 
 # %% ../../nbs/16_present/04_summary.ipynb #c6d5a486
